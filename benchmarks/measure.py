@@ -1,0 +1,59 @@
+"""Interleaved timing, the machine's matrix-product peak, and tables."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+
+
+def clocked(work: Callable[[], object], at_least: float = 0.1) -> Callable[[], float]:
+    """Return a function that repeats `work` for `at_least` seconds and gives its median time."""
+
+    def sample() -> float:
+        times: list[float] = []
+        while sum(times) < at_least:
+            start = time.perf_counter()
+            work()
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    return sample
+
+
+def interleave(samplers: Mapping[str, Callable[[], float]], rounds: int = 5) -> dict[str, float]:
+    """Take turns among samplers, after a round to warm up, and return each one's median."""
+    samples: dict[str, list[float]] = {name: [] for name in samplers}
+    for _ in range(rounds + 1):
+        for name, sample in samplers.items():
+            time.sleep(0.02)  # lets the last runner's threads stop spinning
+            samples[name].append(sample())
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+@functools.cache
+def peak_flops() -> float:
+    """The best rate of a large float32 matrix product on all cores."""
+    size = 2048
+    matrix = np.random.default_rng(0).random((size, size), dtype=np.float32)
+    sample = clocked(lambda: matrix @ matrix, at_least=1e-9)
+    return 2 * size**3 / min(sample() for _ in range(12))
+
+
+def peer_python(name: str) -> Path:
+    """The interpreter of a peer's own environment."""
+    python = ROOT / ".peers" / name / "bin" / "python"
+    if not python.exists():
+        raise SystemExit(f"The {name} peer is not installed. Run `make .peers/{name}/installed`.")
+    return python
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Print a Markdown table."""
+    print(f"\n## {title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
