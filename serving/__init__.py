@@ -1,6 +1,35 @@
 """Runs exported models on NumPy and onnxruntime. Never imports TensorFlow."""
 
+import importlib
 import os
+from typing import TYPE_CHECKING, Any
 
 # onnxruntime reads this once, when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+if TYPE_CHECKING:
+    from serving.errors import ModelError as ModelError
+    from serving.errors import RecordError as RecordError
+    from serving.errors import ServingError as ServingError
+    from serving.predictor import Predictor as Predictor
+    from serving.streams import Stream as Stream
+
+# Each public name and its module, which is imported on first use so that commands start quickly.
+_EXPORTS = {
+    "ModelError": "serving.errors",
+    "Predictor": "serving.predictor",
+    "RecordError": "serving.errors",
+    "ServingError": "serving.errors",
+    "Stream": "serving.streams",
+}
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'serving' has no attribute {name!r}")
+    return getattr(importlib.import_module(_EXPORTS[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_EXPORTS})

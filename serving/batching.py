@@ -1,0 +1,109 @@
+"""Decides which records share a call, and pads them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+import numpy as np
+
+from serving.records import Column
+from serving.signature import Signature
+
+MAX_ROWS = 512
+# A batch of about this many steps keeps a layer's gates in cache.
+GOOD_STEPS = 4096
+# Fewer rows than this waste the matrix products, so long sequences go past GOOD_STEPS to reach it.
+GOOD_ROWS = 24
+# Hard limits, which only a single record may pass. Steps stand in for the hidden layers' unknown sizes.
+MAX_STEPS = 2**16
+MAX_ELEMENTS = 2**22
+# A batch takes shorter rows while its padding stays under this share, or under this many steps.
+PADDING_SHARE = 0.15
+FREE_PADDING = 64
+
+
+def plan(
+    signature: Signature, columns: Sequence[Column], kinds: Sequence[Hashable] | None = None
+) -> list[list[int]]:
+    """Split the records' positions into batches, longest first.
+
+    The plan depends on the shapes alone, so the same records give the same bits on any number of cores.
+    Records of different `kinds` are kept apart.
+    """
+    count = len(columns[0])
+    if signature.batching == "single":
+        return [[index] for index in range(count)]
+    steps = np.ones(count, np.int64)
+    keys: list[Sequence[Hashable]] = [kinds] if kinds and len(set(kinds)) > 1 else []
+    for tensor, column in zip(signature.inputs, columns, strict=True):
+        block = isinstance(column, np.ndarray)
+        if tensor.clock is not None:
+            steps = np.maximum(steps, len(column[0]) if block else list(map(len, column)))
+        first = int(tensor.clock is not None and signature.batching == "padded")
+        if not block and None in tensor.shape[first:]:
+            keys.append([array.shape[first:] for array in column])
+    order = np.argsort(-steps, kind="stable").tolist()
+    groups: dict[Hashable, list[int]] = defaultdict(list) if keys else {(): order}
+    if keys:
+        key_of = list(zip(*keys, strict=True))
+        for index in order:
+            groups[key_of[index]].append(index)
+    return [
+        group[rows]
+        for group in groups.values()
+        for rows in _cut(steps[group], *_elements(signature, [column[group[0]] for column in columns]))
+    ]
+
+
+def pad(column: Column, batch: list[int], timed: bool) -> tuple[np.ndarray, list[int]]:
+    """Stack some records of a column, with zeros after the short ones. Also return their lengths."""
+    if isinstance(column, np.ndarray):
+        return column[batch], [column.shape[1]] * len(batch) if timed else []
+    arrays = [column[index] for index in batch]
+    lengths = list(map(len, arrays)) if timed else []
+    if not timed or min(lengths) == max(lengths):
+        return np.array(arrays), lengths
+    block = np.zeros((len(arrays), max(lengths), *arrays[0].shape[1:]), arrays[0].dtype)
+    for row, array in enumerate(arrays):
+        block[row, : len(array)] = array
+    return block, lengths
+
+
+def _elements(signature: Signature, record: Sequence[np.ndarray]) -> tuple[int, int]:
+    """Estimate the values that one record takes in and gives out: for each step, and besides."""
+    per_step, besides, frame = 1, 0, 1
+    for tensor, array in zip(signature.inputs, record, strict=True):
+        if tensor.clock is None:
+            besides += array.size
+        else:
+            per_step += array.size // len(array)
+            free = (n for n, fixed in zip(array.shape[1:], tensor.shape[1:], strict=True) if not fixed)
+            frame = max(frame, math.prod(free))
+    for tensor in signature.outputs:
+        shape = tensor.shape[tensor.clock is not None :]
+        size = math.prod(n or 1 for n in shape) * (frame if None in shape else 1)
+        if tensor.clock is None:
+            besides += size
+        else:
+            per_step += size
+    return per_step, besides
+
+
+def _cut(steps: np.ndarray, per_step: int, besides: int) -> Iterator[slice]:
+    """Cut lengths in falling order into runs that fit the limits and waste little."""
+    start = 0
+    while start < len(steps):
+        longest = int(steps[start])
+        rows = min(
+            max(GOOD_ROWS, GOOD_STEPS // longest),
+            MAX_ROWS,
+            MAX_STEPS // longest,
+            MAX_ELEMENTS // (longest * per_step + besides),
+        )
+        run = steps[start : start + max(rows, 1)]
+        rows = len(run)
+        if (longest - run[-1]) * rows > FREE_PADDING:
+            real, padding = run.cumsum(), (longest - run).cumsum()
+            rows = int(np.flatnonzero(padding <= np.maximum(PADDING_SHARE * real, FREE_PADDING))[-1]) + 1
+        yield slice(start, start + rows)
+        start += rows

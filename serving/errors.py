@@ -1,0 +1,26 @@
+"""The errors that a user's model, data or options can cause."""
+
+
+class ServingError(ValueError):
+    """A mistake in what was given. The message names the cause and the remedy."""
+
+
+class ModelError(ServingError):
+    """The model file cannot be loaded, or cannot do what was asked of it."""
+
+
+class RecordError(ServingError):
+    """One record cannot be run.
+
+    Attributes:
+        cause: What is wrong with it.
+        index: Its position among the records given, from 0; None where only one was given.
+    """
+
+    def __init__(self, cause: str, index: int | None = None) -> None:
+        super().__init__(cause, index)
+        self.cause = cause
+        self.index = index
+
+    def __str__(self) -> str:
+        return self.cause if self.index is None else f"Record {self.index}: {self.cause}"

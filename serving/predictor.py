@@ -1,0 +1,68 @@
+"""The way into an exported model from Python."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from serving.engine import Engine
+from serving.errors import RecordError
+from serving.model import Model
+from serving.records import check_record, check_records
+from serving.streams import Stream, push_many
+
+
+class Predictor:
+    """Runs an exported model. Each record's result is the Keras model's result on that record alone.
+
+    Args:
+        path: An ONNX file written by `keras_gated.export_onnx`.
+        threads: How many cores to use. By default, all that the process may.
+
+    Attributes:
+        signature: The model's inputs, outputs and states.
+
+    Raises:
+        ModelError: The file is missing, damaged, or not such an export.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, threads: int | None = None) -> None:
+        self._engine = Engine(Model(path, threads))
+        self.signature = self._engine.signature
+
+    def predict(self, sequences: Any) -> list[Any]:
+        """Return one result for each record, in order.
+
+        Args:
+            sequences: An iterable of records of any lengths, or a batch array. A record has no batch
+                axis. For a model with several inputs it is a tuple in input order or a dict by input
+                name; a dict that holds a list or batch for each input works too.
+
+        Returns:
+            For each record an array, or a list or dict of them if the Keras model returns one. Outputs
+            with a time axis have the record's own length. A streaming export starts each record afresh.
+
+        Raises:
+            RecordError: A record does not fit the model. The error has its index and the cause.
+        """
+        engine = self._engine
+        if type(sequences) is list and len(sequences) == 1:
+            try:
+                return [engine.result(engine.run_one(check_record(self.signature.inputs, sequences[0]))[0])]
+            except RecordError as error:
+                raise RecordError(error.cause, 0) from None
+        return engine.results(engine.run(check_records(self.signature.inputs, sequences)))
+
+    def stream(self, state: Any = None) -> Stream:
+        """Start a live sequence on a streaming export, from its initial state or from `state`."""
+        stream = Stream(self._engine)
+        if state is not None:
+            stream.state = state
+        return stream
+
+    def push(self, streams: Sequence[Stream], chunks: Any) -> list[Any]:
+        """Advance many streams in one batched call, and return each one's result.
+
+        `chunks` holds a chunk of any length for each stream, in any form that `predict` takes. Streams
+        that are not listed keep their state. If a chunk is bad, no stream advances.
+        """
+        return push_many(self._engine, streams, chunks)

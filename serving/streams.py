@@ -1,0 +1,127 @@
+"""Live sequences, fed a chunk at a time."""
+
+import json
+import os
+import zipfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from serving import carry
+from serving.atomic import replacing
+from serving.engine import Engine
+from serving.errors import RecordError, ServingError
+from serving.records import check_array, check_record, check_records
+from serving.signature import Tensor
+
+FORMAT = 1
+
+
+class Stream:
+    """One live sequence and its state. Make it with `Predictor.stream()`; use it from one thread at a time.
+
+    However a sequence is cut into chunks, the pushes give the result of the whole sequence.
+    """
+
+    __slots__ = ("_carry", "_engine")
+
+    def __init__(self, engine: Engine) -> None:
+        engine.require_streaming()
+        self._engine = engine
+        self._carry = engine.initial
+
+    def push(self, chunk: Any) -> Any:
+        """Feed the next steps, shaped like one record, and return their result.
+
+        An output with a time axis covers this chunk; any other covers all the steps so far.
+        A push that fails leaves the state as it was.
+        """
+        engine = self._engine
+        outputs, self._carry = engine.run_one(check_record(engine.signature.inputs, chunk), self._carry)
+        return engine.result(outputs)
+
+    def reset(self) -> None:
+        """Go back to the start of a sequence."""
+        self._carry = self._engine.initial
+
+    def copy(self) -> "Stream":
+        """Return a stream that goes its own way from this point."""
+        twin = Stream(self._engine)
+        twin._carry = self._carry
+        return twin
+
+    @property
+    def state(self) -> dict[str, np.ndarray]:
+        """A copy of the state, by name, without a batch axis.
+
+        Assign such a dict, or a list of arrays in the same order, to set it. The flag that tells a model
+        with a learned initial state that it has started may be left out, and is then set.
+        """
+        blocks = carry.unpack([self._carry])
+        return {s.name: b[0, ...].copy() for s, b in zip(self._engine.signature.states, blocks, strict=True)}
+
+    @state.setter
+    def state(self, values: Mapping[str, Any] | Sequence[Any] | np.ndarray) -> None:
+        states = self._engine.signature.states
+        names = [state.name for state in states if not state.started]
+        if not isinstance(values, Mapping):
+            arrays = [values] if isinstance(values, np.ndarray) else list(values)
+            if len(arrays) != len(names):
+                raise ServingError(f"The model has {len(names)} states, {names}, but got {len(arrays)}.")
+            values = dict(zip(names, arrays, strict=True))
+        flags = {s.name: np.ones([n or 1 for n in s.shape], s.dtype) for s in states if s.started}
+        given = {**flags, **values}
+        if given.keys() != {state.name for state in states}:
+            raise ServingError(f"The model's states are {names}, but {list(values)} were given.")
+        try:
+            blocks = [check_array(Tensor(s.name, s.dtype, s.shape), given[s.name])[None] for s in states]
+        except RecordError as error:
+            raise ServingError(f"Cannot set the state: {error}") from None
+        self._carry = carry.pack(blocks)[0]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the state to a file in .npz format, whole or not at all."""
+        state = self.state
+        header = {"format": FORMAT, "model": self._engine.model.fingerprint, "states": list(state)}
+        with replacing(path) as draft, draft.open("wb") as file:
+            np.savez(file, *state.values(), header=json.dumps(header))
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        """Take up a state that `save` wrote with the same model file."""
+        try:
+            with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as saved:
+                header = json.loads(str(saved["header"]))
+                if header["format"] > FORMAT:
+                    raise ServingError(
+                        f"it has format {header['format']}, and this release reads up to {FORMAT}. "
+                        "Upgrade keras-gated."
+                    )
+                if header["model"] != self._engine.model.fingerprint:
+                    raise ServingError("it was saved with another model file. Load that one, or start anew.")
+                self.state = {name: saved[f"arr_{i}"] for i, name in enumerate(header["states"])}
+        except ServingError as error:
+            raise ServingError(f"Cannot restore {path}: {error}") from None
+        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+            raise ServingError(f"Cannot restore {path}: it is damaged or not a saved stream.") from error
+
+
+def push_many(engine: Engine, streams: Sequence[Stream], chunks: Any) -> list[Any]:
+    """Advance each stream by its chunk in batched calls: all of them, or on an error none."""
+    states = [stream._carry for stream in streams if stream._engine is engine]
+    if len(states) != len(streams):
+        raise ServingError("A stream belongs to another Predictor. Push it through the one that made it.")
+    if len(set(streams)) != len(streams):
+        raise ServingError("A stream is listed twice. Join its chunks, or push them one after the other.")
+    if type(chunks) is list and len(engine.signature.inputs) == 1 and set(map(type, chunks)) == {np.ndarray}:
+        with suppress(ValueError):  # chunks of one shape are checked and batched quicker as a block
+            chunks = block if (block := np.array(chunks)).dtype.kind in "fiu" else chunks
+    columns = check_records(engine.signature.inputs, chunks)
+    if len(columns[0]) != len(streams):
+        raise ServingError(f"Got {len(columns[0])} chunks for {len(streams)} streams. Give one for each.")
+    outcome = engine.run(columns, states)
+    results = engine.results(outcome)
+    for stream, state in zip(streams, outcome.carries, strict=True):
+        stream._carry = state
+    return results
