@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from serving.errors import ModelError as ModelError
     from serving.errors import RecordError as RecordError
     from serving.errors import ServingError as ServingError
+    from serving.files.job import predict_file as predict_file
+    from serving.files.source import ReadOptions as ReadOptions
     from serving.predictor import Predictor as Predictor
     from serving.streams import Stream as Stream
 
@@ -18,9 +20,11 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "ModelError": "serving.errors",
     "Predictor": "serving.predictor",
+    "ReadOptions": "serving.files.source",
     "RecordError": "serving.errors",
     "ServingError": "serving.errors",
     "Stream": "serving.streams",
+    "predict_file": "serving.files.job",
 }
 __all__ = list(_EXPORTS)
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
-from serving.records import Column
+from serving.records import Column, Record
 from serving.signature import Signature
 
 MAX_ROWS = 512
@@ -48,10 +48,11 @@ def plan(
         key_of = list(zip(*keys, strict=True))
         for index in order:
             groups[key_of[index]].append(index)
+    sizes = Sizes(signature)
     return [
         group[rows]
         for group in groups.values()
-        for rows in _cut(steps[group], *_elements(signature, [column[group[0]] for column in columns]))
+        for rows in _cut(steps[group], *sizes.split([column[group[0]] for column in columns])[1:])
     ]
 
 
@@ -69,24 +70,36 @@ def pad(column: Column, batch: list[int], timed: bool) -> tuple[np.ndarray, list
     return block, lengths
 
 
-def _elements(signature: Signature, record: Sequence[np.ndarray]) -> tuple[int, int]:
-    """Estimate the values that one record takes in and gives out: for each step, and besides."""
-    per_step, besides, frame = 1, 0, 1
-    for tensor, array in zip(signature.inputs, record, strict=True):
-        if tensor.clock is None:
-            besides += array.size
-        else:
-            per_step += array.size // len(array)
-            free = (n for n, fixed in zip(array.shape[1:], tensor.shape[1:], strict=True) if not fixed)
-            frame = max(frame, math.prod(free))
-    for tensor in signature.outputs:
-        shape = tensor.shape[tensor.clock is not None :]
-        size = math.prod(n or 1 for n in shape) * (frame if None in shape else 1)
-        if tensor.clock is None:
-            besides += size
-        else:
-            per_step += size
-    return per_step, besides
+class Sizes:
+    """Estimates how many values a record takes in and gives out."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._inputs = signature.inputs
+        self._framed = any(None in t.shape[t.clock is not None :] for t in signature.outputs)
+        # Output values by whether they come each step, and whether they grow with the frame.
+        self._outputs = [[0, 0], [0, 0]]
+        for tensor in signature.outputs:
+            shape = tensor.shape[tensor.clock is not None :]
+            self._outputs[tensor.clock is not None][None in shape] += math.prod(n or 1 for n in shape)
+
+    def split(self, record: Record) -> tuple[int, int, int]:
+        """Return the steps, the values for each step, and the values besides."""
+        steps, per_step, besides, frame = 1, 0, 0, 1
+        for tensor, array in zip(self._inputs, record, strict=True):
+            if tensor.clock is None:
+                besides += array.size
+            else:
+                steps, per_step = max(steps, len(array)), per_step + array.size // len(array)
+            if self._framed:
+                axes = list(zip(array.shape, tensor.shape, strict=True))[tensor.clock is not None :]
+                frame = max(frame, math.prod(size for size, fixed in axes if not fixed))
+        once, each = self._outputs
+        return steps, per_step + each[0] + each[1] * frame, besides + once[0] + once[1] * frame
+
+    def total(self, record: Record) -> int:
+        """Return all the values of a record."""
+        steps, per_step, besides = self.split(record)
+        return steps * per_step + besides
 
 
 def _cut(steps: np.ndarray, per_step: int, besides: int) -> Iterator[slice]:

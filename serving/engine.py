@@ -27,6 +27,11 @@ class Outcome:
     carries: list[Any]
     failures: dict[int, str] = field(default_factory=dict)
 
+    def of(self, index: int) -> "Outcome":
+        """Return one record's part."""
+        failures = {0: self.failures[index]} if index in self.failures else {}
+        return Outcome([[rows[index]] for rows in self.outputs], self.carries[index : index + 1], failures)
+
     def raise_first_failure(self) -> None:
         """Raise RecordError if any record failed."""
         if self.failures:
@@ -60,14 +65,19 @@ class Engine:
         blocks, carries = self._call(self.model.wide, feeds, 1, state and [state])
         return [block[0, ...] for block in blocks], carries[0] if carries else self.initial
 
-    def run(self, columns: Sequence[Column], states: Sequence[Carry] | None = None) -> Outcome:
-        """Run any number of records, from the given states or else from the initial one."""
+    def run(
+        self, columns: Sequence[Column], states: Sequence[Carry] | None = None, narrow: bool = False
+    ) -> Outcome:
+        """Run any number of records, from the given states or else from the initial one.
+
+        `narrow` keeps even a lone batch on one thread, for callers that have other work for the rest.
+        """
         count = len(columns[0])
         outcome = Outcome([[None] * count for _ in self._outputs], [None] * count if states else [])
         if not count:
             return outcome
         batches = batching.plan(self.signature, columns, states and [state[0] for state in states])
-        session = self.model.wide if len(batches) == 1 else self.model.narrow
+        session = self.model.wide if len(batches) == 1 and not narrow else self.model.narrow
 
         def work(batch: list[int]) -> None:
             try:

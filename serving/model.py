@@ -30,7 +30,9 @@ class Model:
     concurrent one-thread calls (`narrow`), while a call that runs alone gets every thread (`wide`).
     """
 
-    def __init__(self, path: str | os.PathLike[str], threads: int | None = None) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], threads: int | None = None, content: bytes | None = None
+    ) -> None:
         if threads is not None and threads < 1:
             raise ServingError(f"threads must be 1 or more, not {threads}.")
         self.path = Path(path)
@@ -38,7 +40,7 @@ class Model:
         self._helpers = ThreadPoolExecutor(self.threads, thread_name_prefix="serving")
         try:
             # Kept so that both sessions hold the same model even if the file is replaced.
-            self._content = self.path.read_bytes()
+            self.content = content or self.path.read_bytes()
             self.narrow = self._open(1)
             self.signature = Signature.from_metadata(self.narrow.get_modelmeta().custom_metadata_map)
             self._check_names()
@@ -55,7 +57,7 @@ class Model:
     @cached_property
     def fingerprint(self) -> str:
         """The SHA-256 of the file."""
-        return hashlib.sha256(self._content).hexdigest()
+        return hashlib.sha256(self.content).hexdigest()
 
     def spread(self, work: Callable[[T], None], items: Iterable[T]) -> None:
         """Call `work` on every item, on all threads, the caller's among them."""
@@ -88,7 +90,7 @@ class Model:
         )
         try:
             return onnxruntime.InferenceSession(
-                self._content, options, providers=["CPUExecutionProvider"], enable_fallback=False
+                self.content, options, providers=["CPUExecutionProvider"], enable_fallback=False
             )
         except Exception as error:  # onnxruntime's errors share no narrower base
             raise ModelError(

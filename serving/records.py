@@ -69,7 +69,7 @@ def as_columns(inputs: Sequence[Tensor], records: Sequence[Record]) -> Sequence[
 
 def check_array(tensor: Tensor, value: Any) -> np.ndarray:
     """Return one record's value for one input as an array of the input's type."""
-    array = value if type(value) is np.ndarray else _as_array(tensor, value)
+    array = value if type(value) is np.ndarray else as_array(tensor, value)
     check_shape(tensor, array.shape)
     return check_values(tensor, array)
 
@@ -123,7 +123,8 @@ def _require(tensor: Tensor, array: np.ndarray, valid: np.ndarray, remedy: str) 
         raise RecordError(f"input {tensor.name!r} holds {value} at {[int(i) for i in place]}. {remedy}")
 
 
-def _as_array(tensor: Tensor, value: Any) -> np.ndarray:
+def as_array(tensor: Tensor, value: Any) -> np.ndarray:
+    """Convert nested lists or another library's array, refusing missing values and uneven steps."""
     if value is None or (isinstance(value, np.ndarray) and np.ma.is_masked(value)):
         raise RecordError(f"input {tensor.name!r} has missing values. Fill them in or drop them.")
     try:

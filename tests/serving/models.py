@@ -50,7 +50,7 @@ def gru_steps(weights, x, state=None, direction=0):
     for step in x:
         xz, xr, xh = np.split(w @ step + b[: 3 * UNITS], 3)
         hz, hr, hh = np.split(r @ h + b[3 * UNITS :], 3)
-        z, reset = 1 / (1 + np.exp(-xz - hz)), 1 / (1 + np.exp(-xr - hr))
+        z, reset = (1 + np.tanh((xz + hz) / 2)) / 2, (1 + np.tanh((xr + hr) / 2)) / 2
         h = z * h + (1 - z) * np.tanh(xh + reset * hh)
         outputs.append(h)
     return np.array(outputs)

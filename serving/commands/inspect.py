@@ -1,0 +1,42 @@
+"""`gated-serving inspect`."""
+
+import argparse
+import dataclasses
+import json
+
+from serving.signature import Tensor
+
+EXAMPLE = "gated-serving inspect model.onnx"
+BATCHING = {
+    "padded": "records of any lengths share a call",
+    "equal": "only records of equal shapes share a call",
+    "single": "each record runs alone",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an exported .onnx file")
+    parser.add_argument("--json", action="store_true", help="print the signature as JSON")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from serving.model import Model
+    from serving.records import describe_shape
+
+    signature = Model(arguments.model, threads=1).signature
+    if arguments.json:
+        print(json.dumps(dataclasses.asdict(signature), indent=2))
+        return
+    states = [Tensor(state.name, state.dtype, state.shape) for state in signature.states]
+    for title, tensors in (("Inputs", signature.inputs), ("Outputs", signature.outputs), ("States", states)):
+        if tensors:
+            print(f"{title} (of one record):")
+        for tensor in tensors:
+            tokens = f", tokens 0 to {tensor.vocabulary - 1}" if tensor.vocabulary else ""
+            print(f"  {tensor.name}: {tensor.dtype} {describe_shape(tensor)}{tokens}")
+    print(f"Streaming: {'yes' if states else 'no'}")
+    print(
+        f"Batching: {BATCHING[signature.batching]}" + (f" ({signature.reason})" if signature.reason else "")
+    )
+    if signature.routes:
+        print("Layers:", *signature.routes, sep="\n  ")

@@ -1,0 +1,84 @@
+"""`gated-serving predict`."""
+
+import argparse
+import sys
+import time
+
+from serving.commands import positive
+
+EXAMPLE = """gated-serving predict model.onnx input.parquet -o output.parquet
+  gated-serving predict model.onnx log.csv -o out.csv --id-column device --time-column at --features x,y,z
+
+After an interruption, the same command resumes."""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="an exported .onnx file")
+    add("input", metavar="INPUT", help="a Parquet file or folder, or a .jsonl, .npy, .npz or .csv file")
+    add("-o", "--output", required=True, help="the .parquet, .jsonl or .csv file to write")
+    add("--rejects", metavar="FILE", help="list bad records in this .jsonl, .csv or .parquet file and go on")
+    add(
+        "--spreadsheet", action="store_true", help='in CSV, write ids as ="007" so that Excel keeps the zeros'
+    )
+    add("-q", "--quiet", action="store_true", help="print no progress bar or summary")
+    add = parser.add_argument_group("columns").add_argument
+    add("--id-column", metavar="NAME", help="names each sequence (default: id)")
+    add("--time-column", metavar="NAME", help="orders the steps of a long table (default: time)")
+    add(
+        "--features",
+        "--feature-columns",
+        action="append",
+        default=[],
+        metavar="[INPUT=]A,B,C",
+        help="the columns to feed, in the model's order; once for each input (default: all that fit)",
+    )
+    add("--decimal", choices=["point", "comma"], help="the decimal mark, where the numbers do not show it")
+    add(
+        "--dates", choices=["day-first", "month-first"], help="how to read 01/02/2024, where no date shows it"
+    )
+    add = parser.add_argument_group("computing").add_argument
+    add("--threads", type=positive, metavar="N", help="cores to use (default: all)")
+    add("--scheduler", metavar="ADDRESS", help="run the model on the workers of this Dask scheduler")
+    add("--shard-size", type=positive, metavar="N", help="save progress at least every N records")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from serving.files.job import predict_file
+    from serving.files.shards import SHARD_RECORDS
+    from serving.files.source import ReadOptions
+
+    start = time.perf_counter()
+    report = predict_file(
+        arguments.model,
+        arguments.input,
+        arguments.output,
+        ReadOptions(
+            arguments.id_column, arguments.time_column, arguments.features, arguments.decimal, arguments.dates
+        ),
+        rejects=arguments.rejects,
+        spreadsheet=arguments.spreadsheet,
+        scheduler=arguments.scheduler,
+        threads=arguments.threads,
+        shard_size=arguments.shard_size or SHARD_RECORDS,
+        progress=not arguments.quiet,
+    )
+    lines = []
+    if not arguments.quiet:
+        lines += [f"Input {name!r} read {', '.join(columns)}." for name, columns in report.features.items()]
+        lines.append(
+            f"Wrote {report.written:,} records to {arguments.output} in {time.perf_counter() - start:.1f} s."
+        )
+        if report.resumed:
+            lines.append(f"Resumed: {report.resumed:,} of them were saved by an interrupted run.")
+    if report.outdated:
+        lines.append(
+            f"The model, input or options changed since the interrupted run, so {report.outdated:,} "
+            "saved shards were not used."
+        )
+    if report.rejected:
+        lines.append(
+            f"Rejected {report.rejected:,} records; {arguments.rejects} gives their places and causes."
+        )
+    for line in lines:
+        print(line, file=sys.stderr)

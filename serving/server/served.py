@@ -1,0 +1,115 @@
+"""One served model: turns a request's padded blocks into records, and their results back into blocks."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from serving.batching import Sizes
+from serving.engine import Engine
+from serving.errors import RecordError
+from serving.model import Model
+from serving.records import Record, check_record, describe_shape
+from serving.server import protocol
+from serving.server.limits import Limits, Refusal
+
+
+class Served:
+    """A model under the stem of its file's name."""
+
+    def __init__(self, path: Path, threads: int | None) -> None:
+        self.name = path.stem
+        self.engine = Engine(Model(path, threads))
+        self.signature = self.engine.signature
+        self.sizes = Sizes(self.signature)
+        self._inputs = [tensor.name for tensor in self.signature.inputs]
+        self._outputs = [tensor.name for tensor in self.signature.outputs]
+        timed = [tensor for tensor in self.signature.inputs if tensor.clock is not None]
+        # The clock that each optional tensor of row lengths applies to.
+        clocks = {name: t.clock for t in timed for name in (t.lengths, f"{t.name}_lengths") if name}
+        if len({tensor.clock for tensor in timed}) == 1:
+            clocks["lengths"] = timed[0].clock
+        self._lengths = {name: clock for name, clock in clocks.items() if name not in self._inputs}
+
+    def metadata(self) -> dict[str, Any]:
+        """The protocol's description of the model."""
+        return {
+            "name": self.name,
+            "versions": ["1"],
+            "platform": "onnxruntime_onnx",
+            "inputs": [protocol.describe(tensor) for tensor in self.signature.inputs],
+            "outputs": [protocol.describe(tensor) for tensor in self.signature.outputs],
+        }
+
+    def records(self, request: protocol.Request, limits: Limits) -> list[Record]:
+        """Check a request and return its rows, without their padding."""
+        inputs, tensors = self.signature.inputs, request.tensors
+        if unknown := request.outputs.keys() - self._outputs:
+            raise Refusal(f"There is no output {sorted(unknown)!r:.200}. The outputs are {self._outputs}.")
+        if tensors.keys() - self._lengths != set(self._inputs):
+            raise Refusal(f"The model's inputs are {self._inputs}, but {list(tensors)!r:.200} were given.")
+        blocks = [tensors[name] for name in self._inputs]
+        for tensor, block in zip(inputs, blocks, strict=True):
+            if block.ndim != len(tensor.shape) + 1 or len(block) != len(blocks[0]):
+                raise Refusal(
+                    f"Input {tensor.name!r} has shape {list(block.shape)}. Give a batch axis, of one size "
+                    f"for all inputs, and then {describe_shape(tensor)}."
+                )
+        rows = len(blocks[0])
+        first = [block[0, ...] for block in blocks]
+        if (steps := rows * self.sizes.split(first)[0]) > limits.max_steps:
+            raise Refusal(
+                f"The request has {steps} steps, over the limit of {limits.max_steps}. Split it.", 413
+            )
+        if (values := rows * self.sizes.total(first)) > limits.max_body:
+            raise Refusal(
+                f"Its inputs and outputs would hold {values} values, over the limit of {limits.max_body}. "
+                "Split it.",
+                413,
+            )
+        lengths = self._row_lengths(tensors, blocks)
+        records = []
+        for row in range(rows):
+            arrays = [
+                block[row, : lengths[tensor.clock][row]] if tensor.clock in lengths else block[row, ...]
+                for tensor, block in zip(inputs, blocks, strict=True)
+            ]
+            try:
+                records.append(check_record(inputs, arrays if len(arrays) > 1 else arrays[0]))
+            except RecordError as error:
+                raise RecordError(error.cause, row) from None
+        return records
+
+    def blocks(
+        self, request: protocol.Request, outputs: Sequence[Sequence[np.ndarray]]
+    ) -> dict[str, np.ndarray]:
+        """Stack each output's rows. Those with a time axis get zeros up to the request's number of steps."""
+        steps = {
+            t.clock: request.tensors[t.name].shape[1] for t in self.signature.inputs if t.clock is not None
+        }
+        blocks = {}
+        for tensor, rows in zip(self.signature.outputs, outputs, strict=True):
+            timed = tensor.clock in steps
+            if len({row.shape[timed:] for row in rows}) > 1:
+                raise Refusal(f"The rows of output {tensor.name!r} differ in shape. Send them one by one.")
+            shape = (steps[tensor.clock], *rows[0].shape[1:]) if tensor.clock in steps else rows[0].shape
+            blocks[tensor.name] = block = np.zeros((len(rows), *shape), rows[0].dtype)
+            for index, row in enumerate(rows):
+                block[(index, slice(len(row))) if timed else index] = row
+        return blocks
+
+    def _row_lengths(
+        self, tensors: Mapping[str, np.ndarray], blocks: Sequence[np.ndarray]
+    ) -> dict[int | None, list[int]]:
+        lengths: dict[int | None, list[int]] = {}
+        for name in tensors.keys() & self._lengths:
+            given, clock = tensors[name].ravel(), self._lengths[name]
+            rows, steps = min(
+                b.shape[:2] for t, b in zip(self.signature.inputs, blocks, strict=True) if t.clock == clock
+            )
+            if given.dtype.kind not in "iu" or len(given) != rows or given.min() < 1 or given.max() > steps:
+                raise Refusal(f"{name!r} must hold an integer from 1 to {steps} for each of the {rows} rows.")
+            if lengths.setdefault(clock, given.tolist()) != given.tolist():
+                raise Refusal(f"{name!r} disagrees with the lengths of an input that has the same steps.")
+        return lengths

@@ -1,0 +1,49 @@
+"""Writes sequences in each input format, and reads results back without the package's own readers."""
+
+import csv
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from serving import ReadOptions, predict_file
+
+
+def write_parquet(path, ids, records, **options):
+    pq.write_table(pa.table({"id": ids, "signal": [x.tolist() for x in records]}), path, **options)
+    return path
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def long_rows(ids, records, seed=0):
+    rows = [(key, t, *step.tolist()) for key, x in zip(ids, records, strict=True) for t, step in enumerate(x)]
+    return [rows[i] for i in np.random.default_rng(seed).permutation(len(rows))]
+
+
+def write_csv(path, rows, header=("id", "time", "a", "b", "c")):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([header, *rows])
+    return path
+
+
+def read_rows(path):
+    if path.suffix == ".parquet":
+        return pq.read_table(path).to_pylist()
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file)) if path.suffix == ".csv" else [json.loads(line) for line in file]
+
+
+def run(export, source, rejects=None, **options):
+    """Predict a file, and return the first output by id."""
+    output = source.parent / "output.parquet"
+    predict_file(export.path, source, output, ReadOptions(**options), rejects=rejects)
+    return {key: np.array(value) for key, value, *_ in map(dict.values, read_rows(output))}
+
+
+def expected(export, ids, records):
+    return {key: export.reference(x) for key, x in zip(ids, records, strict=True)}
