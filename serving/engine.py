@@ -66,11 +66,16 @@ class Engine:
         return [block[0, ...] for block in blocks], carries[0] if carries else self.initial
 
     def run(
-        self, columns: Sequence[Column], states: Sequence[Carry] | None = None, narrow: bool = False
+        self,
+        columns: Sequence[Column],
+        states: Sequence[Carry] | None = None,
+        narrow: bool = False,
+        last_step: bool = False,
     ) -> Outcome:
         """Run any number of records, from the given states or else from the initial one.
 
         `narrow` keeps even a lone batch on one thread, for callers that have other work for the rest.
+        `last_step` keeps only the last step of each output that has a time axis.
         """
         count = len(columns[0])
         outcome = Outcome([[None] * count for _ in self._outputs], [None] * count if states else [])
@@ -81,7 +86,7 @@ class Engine:
 
         def work(batch: list[int]) -> None:
             try:
-                self._run_batch(session, columns, states, batch, outcome)
+                self._run_batch(session, columns, states, batch, outcome, last_step)
             except RecordError as error:
                 if len(batch) == 1:
                     outcome.failures[batch[0]] = error.cause
@@ -113,6 +118,7 @@ class Engine:
         states: Sequence[Carry] | None,
         batch: list[int],
         outcome: Outcome,
+        last_step: bool,
     ) -> None:
         feeds = {}
         ragged: dict[int | None, list[int]] = {}
@@ -127,6 +133,8 @@ class Engine:
             rows: Any = block if block.ndim > 1 else [block[row, ...] for row in range(len(batch))]
             if tensor.clock in ragged:
                 rows = [block[row, :length] for row, length in enumerate(ragged[tensor.clock])]
+            if last_step and tensor.clock is not None:
+                rows = [row[-1, ...].copy() for row in rows]
             _scatter(results, batch, rows)
         if carries:
             _scatter(outcome.carries, batch, carries)

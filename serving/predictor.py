@@ -4,6 +4,9 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from serving import generation
 from serving.engine import Engine
 from serving.errors import RecordError
 from serving.model import Model
@@ -66,3 +69,46 @@ class Predictor:
         that are not listed keep their state. If a chunk is bad, no stream advances.
         """
         return push_many(self._engine, streams, chunks)
+
+    def generate(
+        self,
+        prompts: Any,
+        max_tokens: int,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        stop_token: int | None = None,
+        seed: int | Sequence[int] | None = None,
+        states: Sequence[Any] | None = None,
+        output: str | None = None,
+    ) -> list[np.ndarray]:
+        """Continue prompts of any lengths with a streaming export that scores the next token.
+
+        Args:
+            prompts: Records, as for `predict`, of at least one token each.
+            max_tokens: The most tokens to add to a prompt.
+            temperature: 0 takes the likeliest token; more samples more freely. By default 0, or 1 if
+                `top_k` or `seed` is given.
+            top_k: Sample among this many of the likeliest tokens only.
+            stop_token: Ends a continuation, and is left out of it.
+            seed: Makes sampling repeatable: one number for the call, or one for each prompt.
+            states: A state for each prompt to start from, such as an encoder's result: whatever
+                `Stream.state` can be set to, or a Stream, which is left as it is.
+            output: The name of the output with the scores, if that is not plain.
+
+        Returns:
+            For each prompt, the new tokens as an int64 array.
+        """
+        if temperature is None:
+            temperature = 0.0 if top_k is None and seed is None else 1.0
+        rollout = generation.Rollout(self._engine, prompts, states, output)
+        return generation.generate(rollout, max_tokens, temperature, top_k, stop_token, seed)
+
+    def forecast(
+        self, histories: Any, steps: int, *, states: Sequence[Any] | None = None, output: str | None = None
+    ) -> list[np.ndarray]:
+        """Return the next `steps` steps of each history, from a streaming export that predicts one step.
+
+        Each prediction becomes the next input. `states` and `output` are as for `generate`.
+        """
+        return generation.forecast(generation.Rollout(self._engine, histories, states, output), steps)

@@ -11,6 +11,7 @@ import numpy as np
 
 from serving import carry
 from serving.atomic import replacing
+from serving.carry import Carry
 from serving.engine import Engine
 from serving.errors import RecordError, ServingError
 from serving.records import check_array, check_record, check_records
@@ -64,22 +65,7 @@ class Stream:
 
     @state.setter
     def state(self, values: Mapping[str, Any] | Sequence[Any] | np.ndarray) -> None:
-        states = self._engine.signature.states
-        names = [state.name for state in states if not state.started]
-        if not isinstance(values, Mapping):
-            arrays = [values] if isinstance(values, np.ndarray) else list(values)
-            if len(arrays) != len(names):
-                raise ServingError(f"The model has {len(names)} states, {names}, but got {len(arrays)}.")
-            values = dict(zip(names, arrays, strict=True))
-        flags = {s.name: np.ones([n or 1 for n in s.shape], s.dtype) for s in states if s.started}
-        given = {**flags, **values}
-        if given.keys() != {state.name for state in states}:
-            raise ServingError(f"The model's states are {names}, but {list(values)} were given.")
-        try:
-            blocks = [check_array(Tensor(s.name, s.dtype, s.shape), given[s.name])[None] for s in states]
-        except RecordError as error:
-            raise ServingError(f"Cannot set the state: {error}") from None
-        self._carry = carry.pack(blocks)[0]
+        self._carry = carry_from(self._engine, values)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state to a file in .npz format, whole or not at all."""
@@ -125,3 +111,28 @@ def push_many(engine: Engine, streams: Sequence[Stream], chunks: Any) -> list[An
     for stream, state in zip(streams, outcome.carries, strict=True):
         stream._carry = state
     return results
+
+
+def carry_from(engine: Engine, values: Any) -> Carry:
+    """Check and pack a state: a dict by name, arrays in order, or a stream of this or another model."""
+    if isinstance(values, Stream):
+        if values._engine is engine:
+            return values._carry
+        pairs = zip(values._engine.signature.states, values.state.values(), strict=True)
+        values = [array for state, array in pairs if not state.started]
+    states = engine.signature.states
+    names = [state.name for state in states if not state.started]
+    if not isinstance(values, Mapping):
+        arrays = [values] if isinstance(values, np.ndarray) else list(values)
+        if len(arrays) != len(names):
+            raise ServingError(f"The model has {len(names)} states, {names}, but got {len(arrays)}.")
+        values = dict(zip(names, arrays, strict=True))
+    flags = {s.name: np.ones([n or 1 for n in s.shape], s.dtype) for s in states if s.started}
+    given = {**flags, **values}
+    if given.keys() != {state.name for state in states}:
+        raise ServingError(f"The model's states are {names}, but {list(values)} were given.")
+    try:
+        blocks = [check_array(Tensor(s.name, s.dtype, s.shape), given[s.name])[None] for s in states]
+    except RecordError as error:
+        raise ServingError(f"Cannot set the state: {error}") from None
+    return carry.pack(blocks)[0]
