@@ -23,6 +23,15 @@ def is_text(column: pa.Array) -> bool:
     return column.type in (pa.string(), pa.large_string())
 
 
+def is_prose(column: pa.Array) -> bool:
+    """Whether a column holds words and not one number, as remarks do."""
+    return (
+        is_text(column)
+        and bool(pc.any(pc.match_substring_regex(column, r"\pL{2}")).as_py())
+        and not pc.any(pc.match_substring_regex(column, r"(?i)^([\d\s.,e+-]*\d|nan|n/?a|null)$")).as_py()
+    )
+
+
 def decimal_mark(columns: Sequence[pa.Array], comma_likely: bool, place: Callable[[int], str]) -> str:
     """Return "point" or "comma", by the cells that can only be read one way, such as 0,25."""
     texts = [column for column in columns if is_text(column)]

@@ -79,6 +79,8 @@ def _split(line: str, separator: str) -> list[str]:
 def _find_header(path: Path, keys: Sequence[str]) -> tuple[int, str, list[str]]:
     with io.TextIOWrapper(pa.input_stream(path), encoding="utf-8-sig") as file:
         lines = list(islice(iter(lambda: file.readline(HEADER_LENGTH), ""), HEADER_LINES))
+    if not lines:
+        raise ServingError("It is empty.")
     for number, line in enumerate(lines, 1):
         for separator in SEPARATORS:
             names = _split(line, separator) if separator in line else []
@@ -86,6 +88,6 @@ def _find_header(path: Path, keys: Sequence[str]) -> tuple[int, str, list[str]]:
                 return number, separator, names
     raise ServingError(
         f"None of its first {HEADER_LINES} lines is a header with the columns {keys[0]!r} and {keys[1]!r}, "
-        f"split by commas, semicolons, tabs or bars. It starts {''.join(lines[:1]).strip()[:200]!r}. "
+        f"split by commas, semicolons, tabs or bars. It starts {lines[0].strip()[:200]!r}. "
         "Name the columns with --id-column and --time-column."
     )

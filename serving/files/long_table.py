@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from serving.errors import ServingError
 from serving.files import cells, nested
-from serving.files.source import Item, ReadOptions, Source, choose_features, require_column
+from serving.files.source import Item, ReadOptions, Source, choose_features, require_column, width
 from serving.signature import Tensor
 
 
@@ -34,7 +34,10 @@ def read(
     names = table.column_names
     id_name = require_column(names, options.id_column or "id", "--id-column")
     time_name = require_column(names, options.time_column or "time", "--time-column")
-    features = choose_features(inputs, names, [n for n in names if n not in (id_name, time_name)], options)
+    others = [name for name in names if name not in (id_name, time_name)]
+    if not options.features and len(others) > width(inputs[0]):
+        others = [name for name in others if not cells.is_prose(_plain(table, name))]
+    features = choose_features(inputs, names, others, options)
     feature_names = list(dict.fromkeys(name for group in features for name in group))
     raw = {name: _plain(table, name) for name in (id_name, time_name, *feature_names)}
     numeric = [raw[name] for name in (time_name, *feature_names)]

@@ -42,7 +42,7 @@ def refusal(item: Item) -> ServingError:
     """The error that stops a job at a bad record."""
     named = "" if item.id is None else f" (id {item.id!r:.80})"
     return ServingError(
-        f"{item.place}{named}: {item.fault}\nTo set bad records aside and go on, add --rejects rejects.jsonl."
+        f"{item.place}{named}: {item.fault} (To set bad records aside, add --rejects bad.jsonl.)"
     )
 
 

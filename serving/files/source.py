@@ -88,6 +88,11 @@ def find_id(names: Sequence[str], options: ReadOptions) -> str | None:
     return require_column(names, options.id_column, "--id-column")
 
 
+def width(tensor: Tensor) -> int:
+    """How many columns of plain numbers an input takes."""
+    return (tensor.shape[-1] or 1) if len(tensor.shape) > (tensor.clock is not None) else 1
+
+
 def choose_features(
     inputs: Sequence[Tensor], names: Sequence[str], candidates: Sequence[str], options: ReadOptions
 ) -> list[list[str]]:
@@ -106,8 +111,7 @@ def choose_features(
     for tensor in inputs:
         if tensor.name not in chosen:
             own = find_column(names, tensor.name)
-            width = tensor.shape[-1] if len(tensor.shape) > (tensor.clock is not None) else 1
-            if len(inputs) == 1 and candidates and len(candidates) in (1, width):
+            if len(inputs) == 1 and candidates and len(candidates) in (1, width(tensor)):
                 chosen[tensor.name] = list(candidates)
             elif own is not None:
                 chosen[tensor.name] = [own]
@@ -115,7 +119,7 @@ def choose_features(
                 prefix = f"{tensor.name}=" if len(inputs) > 1 else ""
                 raise ServingError(
                     f"Cannot tell which of the columns {list(names)} feed the input {tensor.name!r}, of "
-                    f"width {width}. Name them in the model's order with --features {prefix}COLUMN,..."
+                    f"width {width(tensor)}. Name them in the model's order with --features {prefix}COLUMN,..."
                 )
     return [chosen[name] for name in known]
 

@@ -39,6 +39,7 @@ SAVED_AS = {
     "spaces and capitals": lambda text: text.replace("id,time", "ID,Time").replace(",", " , "),
     "trailing separator": lambda text: text.replace("\n", ",\n"),
     "saved index": lambda text: "".join(f"{i or ''},{line}\n" for i, line in enumerate(text.splitlines())),
+    "remarks": lambda text: text.replace("\n", ",checked 2 times\n"),
     "repeated header": lambda text: text + "id,time,a,b,c\n",
     "minus sign": lambda text: text.replace("-", "\u2212"),
 }
