@@ -11,9 +11,9 @@ from serving.signature import Signature
 
 MAX_ROWS = 512
 # A batch of about this many steps keeps a layer's gates in cache.
-GOOD_STEPS = 4096
+GOOD_STEPS = 1024
 # Fewer rows than this waste the matrix products, so long sequences go past GOOD_STEPS to reach it.
-GOOD_ROWS = 24
+GOOD_ROWS = 16
 # Hard limits, which only a single record may pass. Steps stand in for the hidden layers' unknown sizes.
 MAX_STEPS = 2**16
 MAX_ELEMENTS = 2**22

@@ -1,6 +1,6 @@
 """Runs checked records: the one place where batches are fed, trimmed and put back in order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from serving.carry import Carry
 from serving.errors import ModelError, RecordError
 from serving.model import Model
 from serving.records import Column, Record
+from serving.signature import Tensor
 
 
 @dataclass
@@ -71,11 +72,13 @@ class Engine:
         states: Sequence[Carry] | None = None,
         narrow: bool = False,
         last_step: bool = False,
+        check: Callable[[Tensor, np.ndarray], np.ndarray] | None = None,
     ) -> Outcome:
         """Run any number of records, from the given states or else from the initial one.
 
         `narrow` keeps even a lone batch on one thread, for callers that have other work for the rest.
         `last_step` keeps only the last step of each output that has a time axis.
+        `check` converts each padded block, and whatever it raises ends the whole run.
         """
         count = len(columns[0])
         outcome = Outcome([[None] * count for _ in self._outputs], [None] * count if states else [])
@@ -85,14 +88,27 @@ class Engine:
         session = self.model.wide if len(batches) == 1 and not narrow else self.model.narrow
 
         def work(batch: list[int]) -> None:
+            feeds, ragged = self._pad(columns, batch)
+            if check:
+                feeds.update({t.name: check(t, feeds[t.name]) for t in self.signature.inputs})
             try:
-                self._run_batch(session, columns, states, batch, outcome, last_step)
+                blocks, carries = self._call(
+                    session, feeds, len(batch), states and [states[i] for i in batch]
+                )
             except RecordError as error:
                 if len(batch) == 1:
                     outcome.failures[batch[0]] = error.cause
                 else:  # halve the batch until the records at fault stand alone
                     work(batch[: len(batch) // 2])
                     work(batch[len(batch) // 2 :])
+                return
+            for tensor, block, results in zip(self.signature.outputs, blocks, outcome.outputs, strict=True):
+                rows = _trim(block, ragged.get(tensor.clock))
+                if last_step and tensor.clock is not None:
+                    rows = [row[-1, ...].copy() for row in rows]
+                _scatter(results, batch, rows)
+            if carries:
+                _scatter(outcome.carries, batch, carries)
 
         self.model.spread(work, batches)
         return outcome
@@ -111,15 +127,10 @@ class Engine:
             return outcome.outputs[0]
         return [self.result(outputs) for outputs in zip(*outcome.outputs, strict=True)]
 
-    def _run_batch(
-        self,
-        session: Any,
-        columns: Sequence[Column],
-        states: Sequence[Carry] | None,
-        batch: list[int],
-        outcome: Outcome,
-        last_step: bool,
-    ) -> None:
+    def _pad(
+        self, columns: Sequence[Column], batch: list[int]
+    ) -> tuple[dict[str, np.ndarray], dict[int | None, list[int]]]:
+        """Return a batch's feeds, and the rows' lengths on each clock where they differ."""
         feeds = {}
         ragged: dict[int | None, list[int]] = {}
         for tensor, column in zip(self.signature.inputs, columns, strict=True):
@@ -128,16 +139,7 @@ class Engine:
                 ragged[tensor.clock] = lengths
                 if tensor.lengths:
                     feeds[tensor.lengths] = np.array(lengths, np.int32)
-        blocks, carries = self._call(session, feeds, len(batch), states and [states[i] for i in batch])
-        for tensor, block, results in zip(self.signature.outputs, blocks, outcome.outputs, strict=True):
-            rows: Any = block if block.ndim > 1 else [block[row, ...] for row in range(len(batch))]
-            if tensor.clock in ragged:
-                rows = [block[row, :length] for row, length in enumerate(ragged[tensor.clock])]
-            if last_step and tensor.clock is not None:
-                rows = [row[-1, ...].copy() for row in rows]
-            _scatter(results, batch, rows)
-        if carries:
-            _scatter(outcome.carries, batch, carries)
+        return feeds, ragged
 
     def _call(
         self, session: Any, feeds: dict[str, np.ndarray], rows: int, states: Sequence[Carry] | None
@@ -152,6 +154,12 @@ class Engine:
         if not states:
             return blocks, []
         return blocks[: len(self._outputs)], carry.pack(blocks[len(self._outputs) :])
+
+
+def _trim(block: np.ndarray, lengths: list[int] | None) -> Column:
+    if lengths:
+        return [block[row, :length] for row, length in enumerate(lengths)]
+    return block if block.ndim > 1 else [block[row, ...] for row in range(len(block))]
 
 
 def _scatter(target: list[Any], positions: list[int], values: Any) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from serving import generation
 from serving.engine import Engine
 from serving.errors import RecordError
 from serving.model import Model
-from serving.records import check_record, check_records
+from serving.records import check_record, check_records, check_values, screen
 from serving.streams import Stream, push_many
 
 
@@ -53,6 +54,10 @@ class Predictor:
                 return [engine.result(engine.run_one(check_record(self.signature.inputs, sequences[0]))[0])]
             except RecordError as error:
                 raise RecordError(error.cause, 0) from None
+        if screen(self.signature.inputs, sequences):
+            # Values are checked a batch at a time, on all threads. A fault is named by the slower way.
+            with suppress(RecordError):
+                return engine.results(engine.run([sequences], check=check_values))
         return engine.results(engine.run(check_records(self.signature.inputs, sequences)))
 
     def stream(self, state: Any = None) -> Stream:

@@ -62,6 +62,19 @@ def check_records(inputs: Sequence[Tensor], records: Any) -> Sequence[Column]:
     return as_columns(inputs, checked)
 
 
+def screen(inputs: Sequence[Tensor], records: Any) -> bool:
+    """Whether `records` is a list of arrays that fit a model's one input, their values not yet checked."""
+    if len(inputs) > 1 or type(records) is not list or set(map(type, records)) != {np.ndarray}:
+        return False
+    try:
+        for shape in {array.shape for array in records}:
+            check_shape(inputs[0], shape)
+    except RecordError:
+        return False
+    dtypes = {array.dtype for array in records}
+    return len(dtypes) == 1 and dtypes.pop().kind in "fiub"
+
+
 def as_columns(inputs: Sequence[Tensor], records: Sequence[Record]) -> Sequence[Column]:
     """Regroup checked records by input."""
     return list(zip(*records, strict=True)) or [()] * len(inputs)

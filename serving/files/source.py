@@ -119,7 +119,7 @@ def choose_features(
                 prefix = f"{tensor.name}=" if len(inputs) > 1 else ""
                 raise ServingError(
                     f"Cannot tell which of the columns {list(names)} feed the input {tensor.name!r}, of "
-                    f"width {width(tensor)}. Name them in the model's order with --features {prefix}COLUMN,..."
+                    f"width {width(tensor)}. Name them in its order with --features {prefix}COLUMN,..."
                 )
     return [chosen[name] for name in known]
 

@@ -123,11 +123,12 @@ def test_a_bad_record_is_named_with_its_cause(classifier, record, cause):
     assert caught.value.index == 2
 
 
-def test_a_bad_row_of_a_batch_array_is_named(classifier):
+@pytest.mark.parametrize("form", [np.array, list])
+def test_the_first_bad_row_among_arrays_is_named(classifier, form):
     block = np.array(sequences([4] * 5))
-    block[3, 2, 1] = np.nan
+    block[3, 2, 1] = block[4, 0, 0] = np.nan
     with pytest.raises(RecordError, match=r"Record 3: .*NaN at \[2, 1\]"):
-        Predictor(classifier.path).predict(block)
+        Predictor(classifier.path).predict(form(block))
 
 
 def test_unusable_model_files(classifier, tmp_path):
