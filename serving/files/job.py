@@ -102,13 +102,12 @@ def predict_file(
                 if bad:
                     if reject is None:
                         raise shards.refusal(bad[0])
-                    columns = [[i.id for i in bad], [i.place for i in bad], [i.fault for i in bad]]
-                    reject(pa.table(columns, schema=rejects_schema))
+                    reject(pa.table(list(zip(*bad, strict=True)), schema=rejects_schema))
                 if good:
-                    ids = pa.array([item.id for item in good], opened.id_field.type)
+                    ids = pa.array(good, opened.id_field.type)
                     write(pa.table([ids, *results.columns], schema=schema))
                 report.written, report.rejected = report.written + len(good), report.rejected + len(bad)
-                bar.update(len(shard.items))
+                bar.update(len(shard.labels))
         if _stamps(source) != stamps:
             raise ServingError(f"{source} changed while it was being read. Run the command again.")
         if not report.written + report.rejected:

@@ -111,7 +111,7 @@ class _Part:
     def _open(self) -> pq.ParquetFile:
         try:
             return pq.ParquetFile(
-                self.file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+                self.file, buffer_size=2**16, pre_buffer=False, page_checksum_verification=True
             )
         except pa.ArrowException as error:
             raise ServingError(f"{self.name} is damaged or not a Parquet file ({error}).") from error

@@ -124,11 +124,9 @@ def choose_features(
     return [chosen[name] for name in known]
 
 
-def assemble(inputs: Sequence[Tensor], item: Item) -> Record:
-    """Return an item as a checked record, or raise RecordError."""
-    if item.fault is not None:
-        raise RecordError(item.fault)
-    arrays = [_join(tensor, values) for tensor, values in zip(inputs, item.values, strict=True)]
+def assemble(inputs: Sequence[Tensor], values: Sequence[Sequence[Any]]) -> Record:
+    """Return an item's values as a checked record, or raise RecordError."""
+    arrays = [_join(tensor, given) for tensor, given in zip(inputs, values, strict=True)]
     return check_record(inputs, arrays if len(inputs) > 1 else arrays[0])
 
 

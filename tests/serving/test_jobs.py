@@ -74,6 +74,18 @@ def test_a_record_that_the_model_cannot_run_is_rejected_alone(video, tmp_path):
         predict_file(video.path, source, tmp_path / "out.csv")
 
 
+def test_the_first_fault_stops_the_job_and_each_is_rejected(classifier, tmp_path):
+    records = sequences([3] * 6)
+    records[2][1, 0], records[3], records[5][0, 0] = np.nan, records[3][:, :2], np.inf
+    np.savez(source := tmp_path / "in.npz", **dict(zip("abcdef", records, strict=True)))
+    with pytest.raises(ServingError, match=r"array 'c'.*NaN at \[1, 0\]"):
+        predict_file(classifier.path, source, tmp_path / "out.jsonl")
+    predict_file(classifier.path, source, tmp_path / "out.jsonl", rejects=tmp_path / "bad.jsonl")
+    assert [row["id"] for row in read_rows(tmp_path / "bad.jsonl")] == list("cdf")
+    results = {row["id"]: row["y"] for row in read_rows(tmp_path / "out.jsonl")}
+    assert_close(results, {"abcdef"[i]: classifier.reference(records[i]) for i in (0, 1, 4)})
+
+
 def test_a_failed_job_leaves_the_old_output(classifier, tmp_path):
     source = write_parquet(tmp_path / "in.parquet", IDS, [*RECORDS[:4], RECORDS[4] * np.nan])
     (output := tmp_path / "out.jsonl").write_text("old")
