@@ -1,0 +1,313 @@
+"""`Cell`: weights, arguments and state, shared by every family."""
+
+import inspect
+import types
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import keras
+import tensorflow as tf
+
+from keras_gated import arguments, private
+from keras_gated.cells import noise as noises
+from keras_gated.cells.binding import Binding, Recur
+from keras_gated.cells.linear import Geometry
+from keras_gated.cells.recurrence import Recurrence, Tensors
+from keras_gated.tensors import dimensions
+
+# Arguments that stock Keras lacks. A config leaves them out while they are off.
+OPTIONS = ("layer_norm", "zoneout", "drop_connect", "learn_initial_state", "peepholes", "projection", "rank")
+_SERIALIZERS = {
+    "activation": keras.activations,
+    "initializer": keras.initializers,
+    "regularizer": keras.regularizers,
+    "constraint": keras.constraints,
+}
+
+
+class Cell(keras.layers.Layer, private.DropoutRNNCell):
+    """The base of every cell. A subclass names its `gates` and `states` and writes `step`.
+
+    With G gates, the weights are `kernel` (inputs, G * units), `recurrent_kernel` (units, G * units)
+    and `bias` (G * units,), followed by those of the options. Arguments not listed here mean what they
+    do in `keras.layers.SimpleRNNCell`.
+
+    Args:
+        units: The width of each gate and state.
+        layer_norm: Normalize the input's and the state's contributions separately, each with a learned
+            gain, before adding the bias (Ba et al. 2016). Gates that share a call of `recur` are
+            normalized together; a convolutional cell normalizes over channels at each position.
+        zoneout: The chance that a unit keeps its last value at a step in training; inference takes the
+            expected value (Krueger et al. 2017). One rate, or one for each state.
+        drop_connect: The share of `recurrent_kernel` dropped in training, with one draw for the whole
+            call (the weight drop of Merity et al. 2018).
+        learn_initial_state: Start from a trained vector for each state instead of zeros.
+    """
+
+    gates: ClassVar[tuple[str, ...]] = ()
+    states: ClassVar[tuple[str, ...]] = ("h",)
+
+    def __init__(
+        self,
+        units: int,
+        *,
+        activation: Any = "tanh",
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        recurrent_initializer: Any = "orthogonal",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        recurrent_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        recurrent_constraint: Any = None,
+        bias_constraint: Any = None,
+        dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        seed: int | None = None,
+        layer_norm: bool = False,
+        zoneout: float | Sequence[float] = 0.0,
+        drop_connect: float = 0.0,
+        learn_initial_state: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        implementation = arguments.choice("implementation", kwargs.pop("implementation", 2), (0, 1, 2))
+        super().__init__(**kwargs)
+        if not self.gates:
+            raise TypeError(f'{type(self).__name__} must name its gates, as in `gates = ("f", "n")`.')
+        self.units = arguments.count("units", units)
+        self.activation = keras.activations.get(activation)
+        self.use_bias = use_bias
+        self.kernel_initializer = keras.initializers.get(kernel_initializer)
+        self.recurrent_initializer = keras.initializers.get(recurrent_initializer)
+        self.bias_initializer = keras.initializers.get(bias_initializer)
+        self.kernel_regularizer = keras.regularizers.get(kernel_regularizer)
+        self.recurrent_regularizer = keras.regularizers.get(recurrent_regularizer)
+        self.bias_regularizer = keras.regularizers.get(bias_regularizer)
+        self.kernel_constraint = keras.constraints.get(kernel_constraint)
+        self.recurrent_constraint = keras.constraints.get(recurrent_constraint)
+        self.bias_constraint = keras.constraints.get(bias_constraint)
+        self.dropout = arguments.rate("dropout", dropout)
+        self.recurrent_dropout = arguments.rate("recurrent_dropout", recurrent_dropout)
+        self.mask_each_gate = implementation == 1 or self.recurrent_dropout > 0  # as stock Keras does
+        self.seed = seed
+        self.seed_generator = keras.random.SeedGenerator(seed)
+        self.layer_norm = arguments.flag("layer_norm", layer_norm)
+        self.zoneout = noises.zoneout_rates(zoneout, self.states)
+        self.drop_connect = arguments.rate("drop_connect", drop_connect)
+        self.learn_initial_state = arguments.flag("learn_initial_state", learn_initial_state)
+        self._scratch = types.SimpleNamespace(binding=None, inputs=None, noise=None)  # Keras does not track it
+
+    def step(self, x: Tensors, state: Tensors, recur: Recur) -> dict[str, tf.Tensor]:
+        """The equations of one step, for any number of independent rows.
+
+        Args:
+            x: The input's contribution to each gate, with the bias.
+            state: The last value of each of `states`.
+            recur: `recur(h)` returns the contribution of `h` to each gate, and `recur(h, "z", "r")` to
+                the named, adjacent ones. `recur.through(weight, h)` applies a kernel of the cell's own.
+
+        Returns:
+            Values by name: the new `states`, of which the first is the output, and any others for `trace`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define `step(self, x, state, recur)`.")
+
+    # Shapes. A convolutional cell overrides these.
+
+    window: tuple[int, ...] = ()
+    geometry = Geometry()
+    channels_first = False
+
+    @property
+    def state_widths(self) -> list[int]:
+        """The number of channels in each state."""
+        return [self.units] * len(self.states)
+
+    @property
+    def state_size(self) -> Any:
+        return self.state_widths if len(self.states) > 1 else self.output_size
+
+    @property
+    def output_size(self) -> int:
+        return self.state_widths[0]
+
+    def state_shapes(self, input_shape: Sequence[Any]) -> list[list[Any]]:
+        """The shape of each state, given that of one step's input. Both have channels last."""
+        sizes = zip(input_shape[1:-1], self.window, strict=True)
+        space = [self.geometry.output_size(axis, *pair) for axis, pair in enumerate(sizes)]
+        return [[input_shape[0], *space, width] for width in self.state_widths]
+
+    def inward(self, x: Any, lead: int = 1) -> Any:
+        """Move the channels of a tensor or a shape last. They follow `lead` axes if they are first."""
+        order = [*range(lead), *range(lead + 1, len(getattr(x, "shape", x))), lead]
+        return self._permute(x, order)
+
+    def outward(self, x: Any, lead: int = 1) -> Any:
+        """Undo `inward`."""
+        last = len(getattr(x, "shape", x)) - 1
+        return self._permute(x, [*range(lead), last, *range(lead, last)])
+
+    def _permute(self, x: Any, order: list[int]) -> Any:
+        if tf.is_tensor(x):
+            return tf.transpose(x, order) if self.channels_first else x
+        return tuple(x[axis] for axis in order) if self.channels_first else tuple(x)
+
+    # Weights.
+
+    def build(self, input_shape: Sequence[int | None]) -> None:
+        shape = self.inward(input_shape)
+        if len(shape) != len(self.window) + 2 or shape[-1] is None:
+            raise ValueError(
+                f"A step of '{self.name}' takes {len(self.window) + 2} axes and a known number of channels. "
+                f"Received a step of shape {tuple(input_shape)}."
+            )
+        self.input_shape_built = tuple(shape)
+        self.add_weights(shape[-1])
+        if self.learn_initial_state:
+            self.initial_state = [
+                self.add_weight(name=f"initial_{name}", shape=(width,), initializer="zeros")
+                for name, width in zip(self.states, self.state_widths, strict=True)
+            ]
+
+    def add_weights(self, channels: int) -> None:
+        """Create the weights of a step. A cell with more of them extends this."""
+        width = len(self.gates) * self.units
+
+        def weight(name: str, kind: str, shape: tuple[int, ...], initializer: Any = None) -> keras.Variable:
+            return self.add_weight(
+                name=name,
+                shape=shape,
+                initializer=initializer or getattr(self, f"{kind}_initializer"),
+                regularizer=getattr(self, f"{kind}_regularizer"),
+                constraint=getattr(self, f"{kind}_constraint"),
+            )
+
+        self.kernel = weight("kernel", "kernel", (*self.window, channels, width))
+        self.recurrent_kernel = weight("recurrent_kernel", "recurrent", (*self.window, self.output_size, width))
+        bias_shape = (2, width) if self.has_recurrent_bias else (width,)
+        self.bias = weight("bias", "bias", bias_shape, self.initial_bias) if self.use_bias else None
+        if self.layer_norm:
+            self.input_gain = self.add_weight(name="input_gain", shape=(width,), initializer="ones")
+            self.recurrent_gain = self.add_weight(name="recurrent_gain", shape=(width,), initializer="ones")
+
+    has_recurrent_bias = False
+
+    def initial_bias(self, shape: tuple[int, ...], dtype: Any = None) -> tf.Tensor:
+        """The bias's first value."""
+        return self.bias_initializer(shape, dtype=dtype)
+
+    # Running.
+
+    def starting_state(self, input_shape: Sequence[Any], dtype: Any) -> list[tf.Tensor]:
+        """The state before the first step, given the shape of one step's input. Channels are last."""
+        zeros = [tf.zeros(shape, dtype) for shape in self.state_shapes(input_shape)]
+        if not self.learn_initial_state:
+            return zeros
+        return [z + tf.cast(v.value, dtype) for z, v in zip(zeros, self.initial_state, strict=True)]
+
+    def get_initial_state(self, batch_size: Any = None) -> list[tf.Tensor]:
+        """The state before the first step, at the size that the cell was built for."""
+        space = self.input_shape_built[1:] if self.window else [None]
+        if None in space[:-1]:
+            raise ValueError(
+                f"'{self.name}' was built for frames of any size, so its state has no fixed shape. Give the "
+                "input a fixed height and width, or use `kg.RNN` without `stateful`."
+            )
+        return [self.outward(s) for s in self.starting_state([batch_size, *space], self.compute_dtype)]
+
+    def draw_noise(self, input_shape: Sequence[Any], state_shape: Sequence[Any], dtype: Any) -> Any:
+        """The dropout masks of one sequence."""
+        return noises.draw(self, input_shape, state_shape, dtype)
+
+    def recurrence(self, inputs: tf.Tensor, state: Tensors, noise: Any, start: int = 0) -> Recurrence:
+        """Bind the cell to a batch, in the state's type and with channels last.
+
+        Args:
+            inputs: One step or a sequence.
+            state: The state before it.
+            noise: The result of `draw_noise` in training, otherwise None.
+            start: How many of the first input channels `inputs` leaves out.
+        """
+        self._scratch.binding = self._scratch.binding or Binding(self)
+        return self._scratch.binding.recurrence(inputs, state, noise, start)
+
+    def project_constant(self, constant: tf.Tensor, training: bool = False) -> list[tf.Tensor]:
+        """Project the first channels of the input once, where they are the same at every step.
+
+        Build the cell for all channels. Then `cell(x, states, constant=cell.project_constant(c))` gives
+        the result of `cell(concatenate([c, x]), states)` with less work at each step.
+        """
+        if not self.built:
+            raise ValueError(f"Build '{self.name}' for all its input channels first: `cell.build(shape)`.")
+        x = self.inward(tf.cast(constant, self.compute_dtype))
+        if training and self.dropout:
+            x = keras.random.dropout(x, self.dropout, seed=self.seed_generator)
+        feeds = self.recurrence(x, self.starting_state(dimensions(x), x.dtype), None).feeds
+        return [feed._replace(bias=None)(x) for feed in feeds if feed is not None]
+
+    def call(
+        self, inputs: tf.Tensor, states: Any = None, training: bool = False, constant: Tensors | None = None
+    ) -> tuple[tf.Tensor, Any]:
+        """Take one step, from `states` or else from the initial state. Return the output and new states."""
+        x = self.inward(inputs)
+        if states is None:
+            state = self.starting_state(dimensions(x), x.dtype)
+        else:
+            state = [self.inward(s) for s in keras.tree.flatten(states)]
+        start = 0 if constant is None else self.input_shape_built[-1] - x.shape[-1]
+        if start + x.shape[-1] != self.input_shape_built[-1]:
+            raise ValueError(f"'{self.name}' takes {self.input_shape_built[-1]} channels. Received: {x.shape[-1]}")
+        noise = None
+        if training:
+            noise = self._scratch.noise or self.draw_noise(dimensions(x), dimensions(state[0]), x.dtype)
+        recurrence = self.recurrence(x, state, noise, start)
+        projected = recurrence.project()
+        if constant is not None:
+            fed = [i for i, feed in enumerate(recurrence.feeds) if feed is not None]
+            parts = len(fed) // len(constant)  # dropout may give each gate a feed of its own
+            for i, part in zip(fed, [p for c in constant for p in tf.split(c, parts, -1)], strict=True):
+                projected[i] += part
+        new = [self.outward(s) for s in recurrence.advance(projected, state)[0]]
+        return new[0], new[0] if tf.is_tensor(states) else new
+
+    def compute_output_shape(self, inputs_shape: Any, states_shape: Any = None) -> Any:
+        shapes = [self.outward(shape) for shape in self.state_shapes(self.inward(inputs_shape))]
+        single = states_shape is not None and not keras.tree.is_nested(states_shape[0])
+        return shapes[0], shapes[0] if single else shapes
+
+    # `keras.layers.RNN` calls these in turn, to keep one draw of dropout for a whole sequence.
+
+    def get_dropout_mask(self, step_input: tf.Tensor) -> None:
+        self._scratch.inputs = self.inward(step_input)
+
+    def get_recurrent_dropout_mask(self, step_input: tf.Tensor) -> None:
+        shapes = dimensions(self._scratch.inputs), dimensions(self.inward(keras.tree.flatten(step_input)[0]))
+        self._scratch.noise = self.draw_noise(*shapes, self.compute_dtype)
+
+    def reset_dropout_mask(self) -> None:
+        self._scratch.inputs = self._scratch.noise = None
+
+    # Saving.
+
+    @classmethod
+    def argument_names(cls) -> list[str]:
+        """The arguments of every constructor from this class down to `Cell`."""
+        constructors = [vars(c)["__init__"] for c in cls.__mro__[: cls.__mro__.index(Cell) + 1] if "__init__" in vars(c)]
+        signatures = [inspect.signature(getattr(c, "constructor", c)).parameters.values() for c in constructors]
+        names = [p.name for s in signatures for p in list(s)[1:] if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        return list(dict.fromkeys(names))
+
+    def arguments(self) -> dict[str, Any]:
+        """The constructor's arguments, serialized, from the attributes of the same names."""
+        config = {}
+        for name in self.argument_names():
+            if hasattr(self, name) and (name not in OPTIONS or getattr(self, name)):
+                module = _SERIALIZERS.get(name.rpartition("_")[2]) if name in _KERAS_OBJECTS else None
+                config[name] = module.serialize(getattr(self, name)) if module else getattr(self, name)
+        return config
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | self.arguments()
+
+
+_KERAS_OBJECTS = {"recurrent_activation", *(n for n in Cell.argument_names() if n.rpartition("_")[2] in _SERIALIZERS)}

@@ -1,0 +1,51 @@
+"""The linear maps that a cell is given: dense or convolutional, with channels last."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import tensorflow as tf
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How a kernel is laid over the spatial axes. A dense map has none."""
+
+    strides: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    padding: str = "same"
+
+    @classmethod
+    def same(cls, rank: int) -> "Geometry":
+        """The geometry that keeps every axis at its size, as a map from state to state must."""
+        return cls((1,) * rank, (1,) * rank)
+
+    def output_size(self, axis: int, size: int | tf.Tensor | None, window: int) -> int | tf.Tensor | None:
+        """The length of a spatial axis after the map."""
+        if size is None:
+            return None
+        lost = 0 if self.padding == "same" else (window - 1) * self.dilation[axis]
+        return (size - lost + self.strides[axis] - 1) // self.strides[axis]
+
+
+class Linear(NamedTuple):
+    """A kernel, an optional bias, and the geometry to apply them with."""
+
+    geometry: Geometry
+    kernel: tf.Tensor
+    bias: tf.Tensor | None = None
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        """Map `x`, of shape (rows, *space, channels)."""
+        shape = self.geometry
+        if shape.strides:
+            y = tf.nn.convolution(x, self.kernel, shape.strides, shape.padding.upper(), dilations=shape.dilation)
+        else:
+            y = tf.matmul(x, self.kernel)
+        return y if self.bias is None else tf.nn.bias_add(y, self.bias)
+
+    def columns(self, start: int, stop: int) -> "Linear":
+        """The map to some of the output channels."""
+        if (start, stop) == (0, self.kernel.shape[-1]):
+            return self
+        bias = None if self.bias is None else self.bias[start:stop]
+        return Linear(self.geometry, self.kernel[..., start:stop], bias)

@@ -1,0 +1,154 @@
+"""The layers that make their own cell. Each takes its stock namesake's arguments and its cell's options."""
+
+from typing import Any, ClassVar
+
+import keras
+
+from keras_gated import arguments
+from keras_gated.arguments import positional_like
+from keras_gated.cells.base import Cell
+from keras_gated.cells.conv import ConvGRUCell, ConvLSTMCell, SepConvGRUCell
+from keras_gated.cells.gru import GRUCell
+from keras_gated.cells.lstm import LSTMCell
+from keras_gated.cells.simple import SimpleRNNCell
+from keras_gated.layers import cudnn
+from keras_gated.layers.rnn import RNN
+
+register = keras.saving.register_keras_serializable("keras_gated")
+
+
+class Named(RNN):
+    """An `RNN` that passes the arguments which belong to a cell on to one of `cell_class`."""
+
+    cell_class: ClassVar[type[Cell]]
+    cell_name: ClassVar[str]
+    fixed: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, **kwargs: Any) -> None:
+        names = [*self.cell_class.argument_names(), "implementation"]
+        own = {name: kwargs.pop(name) for name in names if name in kwargs and name not in self.fixed}
+        shared = {name: kwargs[name] for name in ("dtype", "trainable") if name in kwargs}
+        super().__init__(self.cell_class(**own, **self.fixed, **shared, name=self.cell_name), **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self.cell_class.argument_names() and "cell" in vars(self):
+            return getattr(self.cell, name)
+        raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config() | self.cell.arguments()
+        return {name: value for name, value in config.items() if name != "cell" and name not in self.fixed}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Named":
+        return cls(**config)
+
+
+class Accelerated(Named):
+    """A layer that cuDNN may run."""
+
+    def __init__(self, use_cudnn: bool | str = "auto", **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.use_cudnn = arguments.choice("use_cudnn", use_cudnn, ("auto", True, False))
+        usable = cudnn.on_gpu() and cudnn.supports(self.cell)
+        if use_cudnn is True and not usable:
+            raise ValueError(
+                "use_cudnn=True needs a GPU, the default activations, a bias, and no recurrent dropout or "
+                'cell options. Pass use_cudnn="auto" to use cuDNN only where it applies.'
+            )
+        if use_cudnn and usable:
+            self.supports_jit = False
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | ({} if self.use_cudnn else {"use_cudnn": False})
+
+
+@register
+@positional_like(keras.layers.SimpleRNN)
+class SimpleRNN(Named):
+    """`keras.layers.SimpleRNN` on the compiled loop, with the options of `Cell`."""
+
+    cell_class, cell_name = SimpleRNNCell, "simple_rnn_cell"
+
+
+@register
+@positional_like(keras.layers.LSTM)
+class LSTM(Accelerated):
+    """`keras.layers.LSTM` on the compiled loop, with the options of `LSTMCell`."""
+
+    cell_class, cell_name = LSTMCell, "lstm_cell"
+
+
+@register
+@positional_like(keras.layers.GRU)
+class GRU(Accelerated):
+    """`keras.layers.GRU` on the compiled loop, with the options of `Cell`."""
+
+    cell_class, cell_name = GRUCell, "gru_cell"
+
+
+@positional_like(keras.layers.ConvLSTM2D)
+class ConvLSTM(Named):
+    """Keras's ConvLSTM, for frames of any size, with the options of `LSTMCell`."""
+
+    cell_class, cell_name = ConvLSTMCell, "conv_lstm_cell"
+
+
+@positional_like(keras.layers.ConvLSTM2D, without=["unit_forget_bias"])
+class ConvGRU(Named):
+    """The ConvGRU, with ConvLSTM's arguments, `reset_after` (False) and the options of `Cell`."""
+
+    cell_class, cell_name = ConvGRUCell, "conv_gru_cell"
+
+
+@register
+class ConvLSTM1D(ConvLSTM):
+    """A `ConvLSTM` over (batch, steps, length, channels)."""
+
+    fixed: ClassVar = {"rank": 1}
+
+
+@register
+class ConvLSTM2D(ConvLSTM):
+    """A `ConvLSTM` over (batch, steps, height, width, channels)."""
+
+    fixed: ClassVar = {"rank": 2}
+
+
+@register
+class ConvLSTM3D(ConvLSTM):
+    """A `ConvLSTM` over (batch, steps, depth, height, width, channels)."""
+
+    fixed: ClassVar = {"rank": 3}
+
+
+@register
+class ConvGRU1D(ConvGRU):
+    """A `ConvGRU` over (batch, steps, length, channels)."""
+
+    fixed: ClassVar = {"rank": 1}
+
+
+@register
+class ConvGRU2D(ConvGRU):
+    """A `ConvGRU` over (batch, steps, height, width, channels)."""
+
+    fixed: ClassVar = {"rank": 2}
+
+
+@register
+class ConvGRU3D(ConvGRU):
+    """A `ConvGRU` over (batch, steps, depth, height, width, channels)."""
+
+    fixed: ClassVar = {"rank": 3}
+
+
+@register
+class SepConvGRU2D(Named):
+    """A `SepConvGRUCell` over (batch, steps, height, width, channels)."""
+
+    cell_class, cell_name = SepConvGRUCell, "sep_conv_gru_cell"
+    fixed: ClassVar = {"rank": 2}
+
+    def __init__(self, filters: int, kernel_size: int | tuple[int, int] = 5, **kwargs: Any) -> None:
+        super().__init__(filters=filters, kernel_size=kernel_size, **kwargs)

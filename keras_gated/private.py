@@ -1,0 +1,47 @@
+"""Every private Keras or TensorFlow name that the package uses. tests/test_private.py pins each one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.common.autocast_scope import AutocastScope
+from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell
+from tensorflow.compiler.tf2xla.python.xla import dynamic_slice, dynamic_update_slice
+from tensorflow.python.eager import record
+from tensorflow.python.ops import control_flow_util
+
+__all__ = ["AutocastScope", "DropoutRNNCell", "dynamic_slice", "dynamic_update_slice", "get_keras_mask", "set_keras_mask"]
+
+
+def is_watched(tensors: Sequence[tf.Tensor]) -> bool:
+    """Whether a gradient tape is recording any of `tensors`."""
+    return bool(record.should_record_backprop(list(tensors)))
+
+
+def inside_xla() -> bool:
+    """Whether the function being traced will be compiled as a whole."""
+    return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(
+        tf.compat.v1.get_default_graph()
+    )
+
+
+def all_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """A layer and every layer inside it."""
+    return layer._flatten_layers()
+
+
+def takes_training(layer: Any) -> bool:
+    """Whether a layer's `call` has a `training` argument."""
+    return getattr(layer, "_call_has_training_arg", False)
+
+
+def draw_dropout_masks(layer: keras.layers.RNN, step: tf.Tensor, state: Any) -> None:
+    """Have an ordinary Keras cell draw the masks that it keeps for a whole sequence."""
+    layer._maybe_config_dropout_masks(layer.cell, step, state)
+
+
+def forget_dropout_masks(layer: keras.layers.RNN) -> None:
+    """Undo `draw_dropout_masks`."""
+    layer._maybe_reset_dropout_masks(layer.cell)

@@ -1,0 +1,134 @@
+"""The work on one chunk of one shard.
+
+Only what must go step by step is in the compiled loops. The input is projected in one product before
+the forward loop, and each kernel's gradient is one product after the reverse loop.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_gated.cells.linear import Geometry, Linear
+from keras_gated.cells.recurrence import Tensors
+from keras_gated.scan import nests
+from keras_gated.scan.loops import Fixed, Loops
+from keras_gated.scan.plain import feed_rows
+from keras_gated.tensors import dimensions, fold, swap, unfold
+
+Pair = tuple[tf.Tensor, tf.Tensor | None]
+
+
+class Operands(NamedTuple):
+    """The tensors of a `Recurrence`, with the state and the mask. Maps are (kernel, bias) pairs."""
+
+    inputs: Tensors
+    state: Tensors
+    feeds: Sequence[Pair | None]
+    maps: Sequence[Pair]
+    weights: Tensors
+    constants: Tensors
+    mask: tf.Tensor | None
+
+
+class Chunk:
+    """Runs a chunk. Its operands are batch-major, and its other sequences time-major.
+
+    Args:
+        loops: The compiled loops.
+        feeds: The geometry of each input's projection.
+        fused: Compile the products with the loops. That is faster for small problems, but is done
+            again for every length.
+    """
+
+    def __init__(self, loops: Loops, feeds: tuple[Geometry | None, ...], fused: bool) -> None:
+        self.loops, self.feeds = loops, feeds
+        wrap = functools.partial(tf.function, jit_compile=True, autograph=False) if fused else lambda f: f
+        self.forward, self.backward = wrap(self._forward), wrap(self._backward)
+
+    def _forward(self, given: Operands, length: Any, emit: bool, save: bool) -> tuple[Tensors, Tensors, Tensors]:
+        """Return the state, the outputs (a list of one, if `emit`) and the saved values (if `save`)."""
+        inputs, mask = nests.each(swap, (given.inputs, given.mask))
+        steps = dimensions(inputs[0])[0]
+        projected = [
+            x if feed is None else unfold(feed_rows(fold(x), feed, nests.each(fold, mask)), x)
+            for x, feed in zip(inputs, self._linears(given), strict=True)
+        ]
+        padded = _padded((projected, mask), length)
+        state, outputs, saved = self.loops.forward(*padded, given.state, _fixed(given), tf.identity(steps), emit, save)
+        return state, [y[:steps] for y in outputs], saved
+
+    def _backward(
+        self, given: Operands, length: Any, flipped: Tensors, saved: Tensors, d_outputs: Tensors, d_state: Tensors
+    ) -> tuple[Tensors, Any, list[tf.Tensor | None]]:
+        """Return the gradients of the state, of (feeds, maps, weights), and of the projected inputs.
+
+        `flipped` holds the maps' kernels, transposed.
+        """
+        loops, program = self.loops, self.loops.program
+        inputs, mask = nests.each(swap, (given.inputs, given.mask))
+        steps = dimensions(inputs[0])[0]
+        padded = _padded((mask, list(map(swap, d_outputs))), length)
+        fixed = _fixed(given)._replace(kernels=flipped)
+        d_state, d_weights, emitted = loops.backward(saved, *padded, d_state, fixed, tf.identity(steps))
+        named = zip([*program.saved, *loops.emitted], [*saved, *emitted], strict=True)
+        buffers = {tensor.name: buffer for tensor, buffer in named}
+
+        @functools.cache
+        def stored(name: str) -> tf.Tensor:
+            return fold(buffers[name][:steps])
+
+        def lookup(tensor: tf.Tensor) -> tf.Tensor:
+            return stored(program.canonical(tensor).name)
+
+        d_projected = nests.each(lookup, program.d_inputs)
+        d_feeds = [
+            None if feed is None or d is None else _pull_back(feed, fold(x), nests.each(fold, mask), d)[1]
+            for x, feed, d in zip(inputs, self._linears(given), d_projected, strict=True)
+        ]
+        d_maps: list[Any] = [None] * len(given.maps)
+        for (i, x), d in zip(program.applied, program.d_applied, strict=True):
+            if d is not None:
+                linear = Linear(program.maps[i].geometry, *given.maps[i])
+                d_maps[i] = nests.add(d_maps[i], _pull_back(linear, lookup(x), None, lookup(d))[1])
+        return d_state, (d_feeds, d_maps, list(d_weights)), d_projected
+
+    def to_inputs(self, given: Operands, d_projected: Sequence[tf.Tensor | None]) -> list[tf.Tensor]:
+        """The inputs' gradients. They are never compiled, so TensorFlow can drop them where unused."""
+        inputs, mask = nests.each(swap, (given.inputs, given.mask))
+        return [
+            unfold(_pull_back(feed, fold(x), nests.each(fold, mask), d)[0], x)
+            for x, feed, d in zip(inputs, self._linears(given), d_projected, strict=True)
+            if feed is not None and d is not None
+        ]
+
+    def _linears(self, given: Operands) -> list[Linear | None]:
+        pairs = zip(self.feeds, given.feeds, strict=True)
+        return [Linear(geometry, *pair) if geometry and pair else None for geometry, pair in pairs]
+
+
+chunk_for = functools.lru_cache(maxsize=256)(Chunk)
+
+
+def _fixed(given: Operands) -> Fixed:
+    return Fixed([kernel for kernel, _ in given.maps], [bias for _, bias in given.maps], given.weights, given.constants)
+
+
+def _padded(tensors: Any, length: Any) -> Any:
+    """Bring a last, short chunk to the length that the loops were compiled for."""
+
+    def pad(x: tf.Tensor) -> tf.Tensor:
+        return tf.pad(x, [[0, length - tf.shape(x)[0]]] + [[0, 0]] * (x.shape.rank - 1))
+
+    return tensors if length is None else nests.each(pad, tensors)
+
+
+def _pull_back(linear: Linear, x: tf.Tensor, mask: tf.Tensor | None, d_output: tf.Tensor) -> tuple[tf.Tensor, Pair]:
+    """The gradients of a map's input and weights. The product itself is never run: nothing reads it."""
+    sources = nests.flatten([x, linear.kernel, linear.bias])
+    with tf.GradientTape() as tape:
+        tape.watch(sources)
+        y = feed_rows(x, linear, mask)
+    d_x, *d_weights = tape.gradient(y, sources, d_output)
+    return d_x, nests.pack((linear.kernel, linear.bias), d_weights)

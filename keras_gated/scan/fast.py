@@ -1,0 +1,91 @@
+"""The default loop: chooses how to run a recurrence on the compiled passes."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from keras_gated import private
+from keras_gated.cells.recurrence import Recurrence, Tensors
+from keras_gated.scan import nests
+from keras_gated.scan.chunk import Operands, chunk_for
+from keras_gated.scan.gradient import differentiable
+from keras_gated.scan.loops import loops_for
+from keras_gated.scan.passes import Plan, passes_for
+from keras_gated.scan.plain import scan_plain
+from keras_gated.scan.program import Program, free_rows
+
+# A small problem of known length is compiled whole. Each such length costs a compilation, so a layer
+# does it for its first few only.
+FUSED_VALUES = 1 << 20
+FUSED_SHAPES = 2
+USUAL_BATCH = 32
+
+_portable = contextvars.ContextVar("portable", default=False)
+
+
+@contextlib.contextmanager
+def portable() -> Iterator[None]:
+    """Trace layers with ordinary operations only: no XLA and no cuDNN."""
+    token = _portable.set(True)
+    try:
+        yield
+    finally:
+        _portable.reset(token)
+
+
+def is_portable() -> bool:
+    """Whether `portable` is in force."""
+    return _portable.get()
+
+
+def scan(
+    recurrence: Recurrence, state: Tensors, mask: tf.Tensor | None, *, reverse: bool, sequences: bool
+) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+    """Like `scan_plain`, on the compiled loops wherever the step allows."""
+    key = (recurrence.variant, state[0].dtype, mask is None)
+    if not is_portable() and key not in recurrence.cache:
+        program = Program(recurrence, state, masked=mask is not None)
+        recurrence.cache[key] = loops_for(program) if program.compilable else None
+    if is_portable() or recurrence.cache[key] is None:
+        return scan_plain(recurrence, state, mask, reverse=reverse, sequences=sequences)
+
+    pairs = [tuple(m and (m.kernel, m.bias) for m in maps) for maps in (recurrence.feeds, recurrence.maps)]
+    inputs, weights, constants = map(tuple, (recurrence.inputs, recurrence.weights, recurrence.constants))
+    operands = Operands(inputs, tuple(state), pairs[0], pairs[1], weights, constants, mask)
+    compiled = private.inside_xla()
+    fused = not compiled and _worth_fusing(recurrence, state[0])
+    form = nests.specs(operands)
+    if not (compiled or fused):  # one trace serves every size
+        free = nests.each(free_rows, {"inputs": inputs, "state": operands.state, "constants": constants})
+        form = form._replace(**free, mask=None if mask is None else tf.TensorSpec([None, None], tf.bool))
+    chunk = chunk_for(recurrence.cache[key], tuple(feed and feed.geometry for feed in recurrence.feeds), fused)
+    sharded = not compiled or state[0].shape.is_fully_defined()
+    passes = passes_for(Plan(chunk, form, reverse, sequences, not (compiled or fused), sharded))
+
+    flat = nests.flatten(operands)
+    watched = private.is_watched(flat)
+    if tf.executing_eagerly() and not watched:
+        results = passes.forward(False)(*flat)
+    else:  # a traced function may be differentiated later, by a tape that is not running yet
+        to_inputs = not tf.executing_eagerly() or private.is_watched(inputs)
+        results = differentiable(passes, recurrence, watched, to_inputs)(*flat)
+    shapes = [inputs[0].shape[:2] + state[0].shape[1:]] * sequences + [s.shape for s in state]
+    for result, shape in zip(results, shapes, strict=True):
+        result.set_shape(shape)
+    return list(results[:sequences]), list(results[sequences:])
+
+
+def _worth_fusing(recurrence: Recurrence, state: tf.Tensor) -> bool:
+    """See `Chunk`. XLA is slow at a convolution's kernel gradient, so only dense cells qualify."""
+    batch, steps = recurrence.inputs[0].shape[:2]
+    if tf.executing_eagerly() or not steps or state.shape.rank > 2:
+        return False
+    if (batch or USUAL_BATCH) * steps * state.shape[-1] > FUSED_VALUES:
+        return False
+    seen: set[Any] = recurrence.cache.setdefault("fused", set())
+    if len(seen) < FUSED_SHAPES:
+        seen.add(steps)
+    return steps in seen

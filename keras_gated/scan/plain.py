@@ -1,0 +1,65 @@
+"""The loop in ordinary TensorFlow operations: for export, second derivatives and foreign cells."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_gated.cells.linear import Linear
+from keras_gated.cells.recurrence import Recurrence, Tensors
+from keras_gated.scan import masks
+from keras_gated.tensors import fold, swap, unfold
+
+
+def feed_rows(x: tf.Tensor, feed: Linear, mask: tf.Tensor | None) -> tf.Tensor:
+    """Project rows of input, reading none that is masked."""
+    x = tf.cast(x, feed.kernel.dtype)
+    return feed(x if mask is None else masks.where(mask, x))
+
+
+def scan_plain(
+    recurrence: Recurrence,
+    state: Tensors,
+    mask: tf.Tensor | None,
+    *,
+    reverse: bool,
+    sequences: bool,
+    collect: Sequence[str] = (),
+) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+    """Run a recurrence.
+
+    Returns:
+        Tensors with a value for each step, in the order of processing (the output if `sequences`, then
+        the step's values named in `collect`), and the final state.
+    """
+    inputs = [swap(x) for x in recurrence.inputs]
+    valid = None if mask is None else swap(mask)
+    # A dense projection is best made in one product; a convolution is large enough step by step,
+    # and its result for every step would take much memory.
+    feeds = list(recurrence.feeds)
+    for index, (x, feed) in enumerate(zip(inputs, feeds, strict=True)):
+        if feed is not None and not feed.geometry.strides:
+            inputs[index] = unfold(feed_rows(fold(x), feed, None if valid is None else fold(valid)), x)
+            feeds[index] = None
+    steps = tf.shape(inputs[0])[0]
+    # The gradient of indexing is as large as the whole sequence; that of a TensorArray is one step.
+    readers = [tf.TensorArray(x.dtype, steps, element_shape=x.shape[1:]).unstack(x) for x in inputs]
+
+    def body(t: tf.Tensor, old: Tensors, arrays: list[tf.TensorArray]) -> Any:
+        at = steps - 1 - t if reverse else t
+        keep = None if valid is None else tf.gather(valid, at)
+        xs = [reader.read(at) for reader in readers]
+        xs = [x if feed is None else feed_rows(x, feed, keep) for x, feed in zip(xs, feeds, strict=True)]
+        new, values = recurrence.advance(xs, old)
+        new = masks.hold(keep, new, old)
+        for after, before in zip(new, old, strict=True):
+            after.set_shape(before.shape)
+        wanted = new[: int(sequences)] + [values[name] for name in collect]
+        return t + 1, new, [array.write(t, value) for array, value in zip(arrays, wanted, strict=True)]
+
+    shapes = [state[0].shape] * sequences + [None] * len(collect)
+    arrays = [tf.TensorArray(state[0].dtype, steps, element_shape=shape) for shape in shapes]
+    _, final, arrays = tf.while_loop(
+        lambda t, *_: t < steps, body, (tf.constant(0), list(state), arrays), maximum_iterations=steps
+    )
+    return [swap(array.stack()) for array in arrays], final
