@@ -33,16 +33,17 @@ def plan(
     count = len(columns[0])
     if signature.batching == "single":
         return [[index] for index in range(count)]
-    steps = np.ones(count, np.int64)
+    steps = [1] * count
     keys: list[Sequence[Hashable]] = [kinds] if kinds and len(set(kinds)) > 1 else []
     for tensor, column in zip(signature.inputs, columns, strict=True):
         block = isinstance(column, np.ndarray)
         if tensor.clock is not None:
-            steps = np.maximum(steps, len(column[0]) if block else list(map(len, column)))
+            lengths = [len(column[0])] * count if block else list(map(len, column))
+            steps = list(map(max, steps, lengths)) if max(steps) > 1 else lengths
         first = int(tensor.clock is not None and signature.batching == "padded")
         if not block and None in tensor.shape[first:]:
             keys.append([array.shape[first:] for array in column])
-    order = np.argsort(-steps, kind="stable").tolist()
+    order = sorted(range(count), key=steps.__getitem__, reverse=True)
     groups: dict[Hashable, list[int]] = defaultdict(list) if keys else {(): order}
     if keys:
         key_of = list(zip(*keys, strict=True))
@@ -52,7 +53,9 @@ def plan(
     return [
         group[rows]
         for group in groups.values()
-        for rows in _cut(steps[group], *sizes.split([column[group[0]] for column in columns])[1:])
+        for rows in _cut(
+            [steps[index] for index in group], *sizes.split([column[group[0]] for column in columns])[1:]
+        )
     ]
 
 
@@ -102,11 +105,11 @@ class Sizes:
         return steps * per_step + besides
 
 
-def _cut(steps: np.ndarray, per_step: int, besides: int) -> Iterator[slice]:
+def _cut(steps: list[int], per_step: int, besides: int) -> Iterator[slice]:
     """Cut lengths in falling order into runs that fit the limits and waste little."""
     start = 0
     while start < len(steps):
-        longest = int(steps[start])
+        longest = steps[start]
         rows = min(
             max(GOOD_ROWS, GOOD_STEPS // longest),
             MAX_ROWS,
@@ -114,9 +117,9 @@ def _cut(steps: np.ndarray, per_step: int, besides: int) -> Iterator[slice]:
             MAX_ELEMENTS // (longest * per_step + besides),
         )
         run = steps[start : start + max(rows, 1)]
-        rows = len(run)
-        if (longest - run[-1]) * rows > FREE_PADDING:
-            real, padding = run.cumsum(), (longest - run).cumsum()
-            rows = int(np.flatnonzero(padding <= np.maximum(PADDING_SHARE * real, FREE_PADDING))[-1]) + 1
+        rows, real = len(run), sum(run)
+        while longest * rows - real > max(PADDING_SHARE * real, FREE_PADDING):
+            rows -= 1
+            real -= run[rows]
         yield slice(start, start + rows)
         start += rows

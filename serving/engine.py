@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from serving.errors import ModelError, RecordError
 from serving.model import Model
 from serving.records import Column, Record
 from serving.signature import Tensor
+
+Threads = Literal["any", "one a batch", "caller"]
+"""Which threads run the batches: all as is quickest, all but only one for each batch, or the caller's."""
 
 
 @dataclass
@@ -28,10 +31,10 @@ class Outcome:
     carries: list[Any]
     failures: dict[int, str] = field(default_factory=dict)
 
-    def of(self, index: int) -> "Outcome":
-        """Return one record's part."""
-        failures = {0: self.failures[index]} if index in self.failures else {}
-        return Outcome([[rows[index]] for rows in self.outputs], self.carries[index : index + 1], failures)
+    def part(self, start: int, stop: int) -> "Outcome":
+        """Return the outcome of a run of records."""
+        failures = {index - start: cause for index, cause in self.failures.items() if start <= index < stop}
+        return Outcome([rows[start:stop] for rows in self.outputs], self.carries[start:stop], failures)
 
     def raise_first_failure(self) -> None:
         """Raise RecordError if any record failed."""
@@ -70,13 +73,12 @@ class Engine:
         self,
         columns: Sequence[Column],
         states: Sequence[Carry] | None = None,
-        narrow: bool = False,
+        threads: Threads = "any",
         last_step: bool = False,
         check: Callable[[Tensor, np.ndarray], np.ndarray] | None = None,
     ) -> Outcome:
         """Run any number of records, from the given states or else from the initial one.
 
-        `narrow` keeps even a lone batch on one thread, for callers that have other work for the rest.
         `last_step` keeps only the last step of each output that has a time axis.
         `check` converts each padded block, and whatever it raises ends the whole run.
         """
@@ -85,7 +87,7 @@ class Engine:
         if not count:
             return outcome
         batches = batching.plan(self.signature, columns, states and [state[0] for state in states])
-        session = self.model.wide if len(batches) == 1 and not narrow else self.model.narrow
+        session = self.model.wide if len(batches) == 1 and threads == "any" else self.model.narrow
 
         def work(batch: list[int]) -> None:
             feeds, ragged = self._pad(columns, batch)
@@ -110,7 +112,11 @@ class Engine:
             if carries:
                 _scatter(outcome.carries, batch, carries)
 
-        self.model.spread(work, batches)
+        if threads == "caller" or len(batches) == 1:
+            for batch in batches:
+                work(batch)
+        else:
+            self.model.spread(work, batches)
         return outcome
 
     def result(self, outputs: Sequence[np.ndarray]) -> Any:

@@ -87,7 +87,7 @@ def compute(engine: Engine, records: Sequence[Record]) -> pa.Table:
     """Return a row for each record that ran, and in the metadata the cause for each that did not."""
     inputs, outputs = engine.signature.inputs, engine.signature.outputs
     try:
-        outcome = engine.run(as_columns(inputs, records), narrow=True, check=check_values)
+        outcome = engine.run(as_columns(inputs, records), threads="one a batch", check=check_values)
         failures = outcome.failures
     except RecordError:
         failures = {}
@@ -97,7 +97,7 @@ def compute(engine: Engine, records: Sequence[Record]) -> pa.Table:
             except RecordError as error:
                 failures[index] = error.cause
         sound = [index for index in range(len(records)) if index not in failures]
-        outcome = engine.run(as_columns(inputs, [records[index] for index in sound]), narrow=True)
+        outcome = engine.run(as_columns(inputs, [records[index] for index in sound]), threads="one a batch")
         failures.update({sound[index]: cause for index, cause in outcome.failures.items()})
     columns = [
         nested.from_rows(tensor, [row for row in rows if row is not None])

@@ -2,10 +2,9 @@
 
 import asyncio
 import zlib
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive
 
 from serving.server.limits import Limits, Refusal
 
@@ -14,51 +13,61 @@ class Admission:
     """Counts the accepted requests, and the bytes that they hold, until they are answered."""
 
     def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+        self.limits = limits
         self.requests = 0
-        self._held = 0
+        self.held = 0
 
-    @asynccontextmanager
-    async def body(self, request: Request) -> AsyncIterator[bytes]:
-        """Yield the decompressed body, and keep the request's place in the queue during the block."""
-        limits = self._limits
-        encoding = request.headers.get("content-encoding", "identity").lower()
+
+class Place:
+    """One request's place in the queue, held during a `with` block."""
+
+    def __init__(self, admission: Admission) -> None:
+        self._admission, self._limits, self._size = admission, admission.limits, 0
+
+    def __enter__(self) -> "Place":
+        if self._admission.requests >= self._limits.max_queue:
+            raise Refusal(f"The queue is full, at {self._limits.max_queue} requests. Try again shortly.", 429)
+        self._admission.requests += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._admission.requests -= 1
+        self._admission.held -= self._size
+
+    async def read(self, headers: Mapping[bytes, bytes], receive: Receive) -> bytes:
+        """Return the decompressed body."""
+        encoding = headers.get(b"content-encoding", b"identity").decode("latin-1").lower()
         if encoding not in ("identity", "gzip", "deflate"):
             raise Refusal(f"Content-Encoding {encoding!r:.40} is not supported. Use gzip or deflate.", 415)
-        self._check_size(int(request.headers.get("content-length", 0)))
-        if self.requests >= limits.max_queue:
-            raise Refusal(f"The queue is full, at {limits.max_queue} requests. Try again shortly.", 429)
+        self._check_size(int(headers.get(b"content-length", 0)))
         inflater = None if encoding == "identity" else zlib.decompressobj(zlib.MAX_WBITS | 32)
-        parts, sent, size = [], 0, 0
-        self.requests += 1
+        parts, sent, more = [], 0, True
         try:
-            try:
-                async with asyncio.timeout(limits.body_seconds):
-                    async for chunk in request.stream():
-                        sent += len(chunk)
-                        parts.append(
-                            inflater.decompress(chunk, limits.max_body - size + 1) if inflater else chunk
-                        )
-                        size += len(parts[-1])
-                        self._held += len(parts[-1])
-                        self._check_size(max(sent, size))
-                        if self._held > limits.max_held:
-                            raise Refusal(
-                                f"The queue is full, at {limits.max_held} bytes. Try again shortly.", 429
-                            )
-                if inflater and (not inflater.eof or inflater.unused_data):
-                    raise zlib.error("it is cut short, or has bytes after its end")
-            except zlib.error as error:
-                raise Refusal(f"The body is not valid {encoding} ({error}).") from None
-            except TimeoutError:
-                raise Refusal(f"The body did not arrive within {limits.body_seconds:g} s.", 408) from None
-            except ClientDisconnect:
-                raise Refusal("The client went away.", 499) from None
-            parts = [b"".join(parts)]
-            yield parts[0]
-        finally:
-            self.requests -= 1
-            self._held -= size
+            async with asyncio.timeout(self._limits.body_seconds):
+                while more:
+                    message = await receive()
+                    if message["type"] == "http.disconnect":
+                        raise Refusal("The client went away.", 499)
+                    chunk, more = message.get("body", b""), message.get("more_body", False)
+                    self._check_size(sent := sent + len(chunk))
+                    if inflater:
+                        chunk = inflater.decompress(chunk, self._limits.max_body - self._size + 1)
+                    self._hold(len(chunk))
+                    parts.append(chunk)
+            if inflater and (not inflater.eof or inflater.unused_data):
+                raise zlib.error("it is cut short, or has bytes after its end")
+        except zlib.error as error:
+            raise Refusal(f"The body is not valid {encoding} ({error}).") from None
+        except TimeoutError:
+            raise Refusal(f"The body did not arrive within {self._limits.body_seconds:g} s.", 408) from None
+        return b"".join(parts)
+
+    def _hold(self, size: int) -> None:
+        self._size += size
+        self._admission.held += size
+        self._check_size(self._size)
+        if self._admission.held > self._limits.max_held:
+            raise Refusal(f"The queue is full, at {self._limits.max_held} bytes. Try again shortly.", 429)
 
     def _check_size(self, size: int) -> None:
         if size > self._limits.max_body:

@@ -1,10 +1,10 @@
 """The routes."""
 
+import logging
 import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -12,10 +12,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serving.errors import ServingError
 from serving.server import protocol
-from serving.server.admission import Admission
+from serving.server.admission import Admission, Place
 from serving.server.batcher import Batcher
 from serving.server.limits import Limits, Refusal
 from serving.server.live import LiveStreams
@@ -26,14 +27,14 @@ from serving.version import version
 
 def create_app(
     paths: Sequence[str | Path], limits: Limits | None = None, threads: int | None = None
-) -> Starlette:
+) -> ASGIApp:
     """Load the models and return an ASGI application that serves each under its file's stem."""
     server = _Server([Served(Path(path), threads) for path in paths], limits or Limits())
     about = {"name": "gated-serving", "version": version(), "extensions": ["binary_tensor_data", "sequence"]}
     routes = [
         Route(f"/v2/models/{{name}}{versioned}{ending}", endpoint, methods=[method])
         for ending, endpoint, method in (
-            ("/infer", server.infer, "POST"),
+            ("/infer", server.model_ready, "POST"),  # reached only by an unknown model or version
             ("/ready", server.model_ready, "GET"),
             ("", server.model_metadata, "GET"),
         )
@@ -45,8 +46,21 @@ def create_app(
         Route("/v2/health/ready", JSONResponse({"ready": True}), methods=["GET"]),
         Route("/metrics", server.report),
     ]
-    handlers: dict[Any, Any] = dict.fromkeys([Refusal, HTTPException, Exception], _handle)
-    return Starlette(routes=routes, exception_handlers=handlers)
+    others = Starlette(routes=routes, exception_handlers={Refusal: _handle, HTTPException: _handle})
+    inference = {
+        f"/v2/models/{name}{versioned}/infer": model
+        for name, model in server.models.items()
+        for versioned in ("", "/versions/1")
+    }
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        # Inference goes around Starlette's layers, which would cost a small model more than its arithmetic.
+        if scope.get("method") == "POST" and (model := inference.get(scope["path"])):
+            await server.infer(model, dict(scope["headers"]), receive, send)
+        else:
+            await others(scope, receive, send)
+
+    return app
 
 
 class _Server:
@@ -57,26 +71,21 @@ class _Server:
         self.limits, self.metrics = limits, Metrics()
         self.admission = Admission(limits)
         self.streams = LiveStreams(limits, self.metrics.expired.inc)
-        self.batcher = Batcher(
-            models[0].engine.model.threads,
-            lambda model, rows: self.metrics.batch_rows.labels(model.name).observe(rows),
-        )
+        self.batcher = Batcher(models[0].engine.model.threads, self.metrics.batched)
 
-    async def infer(self, http: Request) -> Response:
-        model, start = self._model(http), time.perf_counter()
+    async def infer(self, model: Served, asked: protocol.Headers, receive: Receive, send: Send) -> None:
+        start, status = time.perf_counter(), 200
         try:
-            async with self.admission.body(http) as body:
-                response = await self._answer(
-                    model, protocol.decode(body, http.headers.get(protocol.HEADER_LENGTH))
-                )
-        except (Refusal, ServingError) as error:
-            response = _failure(error)
-        except Exception:
-            self.metrics.requests.labels(model.name, 500).inc()
-            raise
-        self.metrics.requests.labels(model.name, response.status_code).inc()
-        self.metrics.seconds.labels(model.name).observe(time.perf_counter() - start)
-        return response
+            with Place(self.admission) as place:
+                request = protocol.decode(await place.read(asked, receive), asked.get(protocol.HEADER_LENGTH))
+                body, headers = await self._answer(model, request)
+        except Exception as error:
+            failure = _failure(error)
+            status, body, headers = failure.status_code, bytes(failure.body), dict(failure.raw_headers)
+        self.metrics.answered(model.name, status, time.perf_counter() - start)
+        headers = {**headers, b"content-length": b"%d" % len(body)}
+        await send({"type": "http.response.start", "status": status, "headers": headers.items()})
+        await send({"type": "http.response.body", "body": body})
 
     async def model_ready(self, http: Request) -> Response:
         return JSONResponse({"name": self._model(http).name, "ready": True})
@@ -89,17 +98,18 @@ class _Server:
         self.metrics.streams.set(len(self.streams))
         return Response(generate_latest(self.metrics.registry), headers={"content-type": CONTENT_TYPE_LATEST})
 
-    async def _answer(self, model: Served, request: protocol.Request) -> Response:
-        records = model.records(request, self.limits)
+    async def _answer(self, model: Served, request: protocol.Request) -> tuple[bytes, protocol.Headers]:
+        records, values = model.records(request, self.limits)
         if request.sequence_id is None:
-            outcome = await self.batcher.run(model, records)
+            outcome = await self.batcher.run(model, records, values)
         else:
             model.engine.require_streaming()
             if len(records) != 1:
                 raise Refusal(f"A request of a stream holds one row, not {len(records)}.")
-            outcome = await self.streams.advance(model, request, partial(self.batcher.run, model, records))
-        body, headers = protocol.encode(model.name, request, model.blocks(request, outcome.outputs))
-        return Response(body, headers=headers)
+            outcome = await self.streams.advance(
+                model, request, partial(self.batcher.run, model, records, values)
+            )
+        return protocol.encode(model.name, request, model.blocks(request, outcome.outputs))
 
     def _model(self, http: Request) -> Served:
         name = http.path_params["name"]
@@ -119,6 +129,7 @@ def _failure(error: Exception) -> Response:
         )
     if isinstance(error, ServingError):
         return JSONResponse({"error": str(error)}, 400)
+    logging.getLogger(__name__).error("A request failed.", exc_info=error)
     return JSONResponse({"error": "The server failed on this request. Its log has the cause."}, 500)
 
 

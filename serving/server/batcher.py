@@ -6,20 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-from serving import batching
 from serving.carry import Carry
 from serving.engine import Outcome
 from serving.records import Record, as_columns
 from serving.server.served import Served
 
-# On an idle server, a record of this many values is worth the threads of every core.
-WIDE_VALUES = 2**17
+# The values that a thread takes on in one turn, so that a small request never waits long for a large one.
+# A request above this runs alone and, on an idle server, on every core.
+TURN_VALUES = 2**18
 
 
 @dataclass(eq=False)
 class _Job:
     model: Served
     records: Sequence[Record]
+    values: int
     state: Carry | None
     answer: asyncio.Future[Outcome]
 
@@ -27,16 +28,18 @@ class _Job:
 class Batcher:
     """Runs a batch on each of `threads` threads. Use it from the event loop only."""
 
-    def __init__(self, threads: int, on_batch: Callable[[Served, int], None]) -> None:
+    def __init__(self, threads: int, on_batch: Callable[[str, int], None]) -> None:
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="batch")
         self._threads, self._running = threads, 0
         self._waiting: list[_Job] = []
         self._on_batch = on_batch
 
-    async def run(self, model: Served, records: Sequence[Record], state: Carry | None = None) -> Outcome:
+    async def run(
+        self, model: Served, records: Sequence[Record], values: int, state: Carry | None = None
+    ) -> Outcome:
         """Run a request's records, or a stream's one chunk from its state. Raise RecordError on a failure."""
         loop = asyncio.get_running_loop()
-        self._waiting.append(job := _Job(model, records, state, loop.create_future()))
+        self._waiting.append(job := _Job(model, records, values, state, loop.create_future()))
         if self._running < self._threads:
             loop.call_soon(self._dispatch)  # after the other requests that arrived in this turn of the loop
         outcome = await job.answer
@@ -48,43 +51,38 @@ class Batcher:
             jobs = self._take()
             model, records = jobs[0].model, [record for job in jobs for record in job.records]
             states = [job.state for job in jobs if job.state] or None
-            narrow = bool(self._running or self._waiting) or model.sizes.total(records[0]) < WIDE_VALUES
+            alone = not self._running and not self._waiting and jobs[0].values > TURN_VALUES
             self._running += 1
-            self._on_batch(model, len(records))
+            self._on_batch(model.name, len(records))
             columns = as_columns(model.signature.inputs, records)
             call = asyncio.get_running_loop().run_in_executor(
-                self._pool, model.engine.run, columns, states, narrow
+                self._pool, model.engine.run, columns, states, "any" if alone else "caller"
             )
             call.add_done_callback(partial(self._deliver, jobs))
 
     def _take(self) -> list[_Job]:
-        """Remove the oldest job, with those that suit its batch. A request of several rows runs alone."""
-        oldest = self._waiting[0]
-        jobs = [oldest]
-        if len(oldest.records) == 1:
-            jobs += [
-                job
-                for job in self._waiting[1 : batching.MAX_ROWS]
-                if job.model is oldest.model
-                and len(job.records) == 1
-                and bool(job.state) == bool(oldest.state)
-            ]
-        if len(jobs) > 1:
-            signature = oldest.model.signature
-            columns = as_columns(signature.inputs, [job.records[0] for job in jobs])
-            batches = batching.plan(signature, columns, [job.state and job.state[0] for job in jobs])
-            jobs = [jobs[index] for index in next(batch for batch in batches if 0 in batch)]
-        taken = set(jobs)
-        self._waiting = [job for job in self._waiting if job not in taken]
+        """Remove the oldest job, and later ones of its kind up to this thread's share of the work."""
+        oldest, *later = self._waiting
+        share = sum(job.values for job in self._waiting) // (self._threads - self._running)
+        room = min(share, TURN_VALUES) - oldest.values
+        jobs, self._waiting = [oldest], []
+        for job in later:
+            if job.values <= room and job.model is oldest.model and bool(job.state) == bool(oldest.state):
+                jobs.append(job)
+                room -= job.values
+            else:
+                self._waiting.append(job)
         return jobs
 
     def _deliver(self, jobs: Sequence[_Job], call: asyncio.Future[Outcome]) -> None:
         self._running -= 1
         self._dispatch()
-        for index, job in enumerate(jobs):
+        stop = 0
+        for job in jobs:
+            start, stop = stop, stop + len(job.records)
             if job.answer.cancelled():
                 continue
             if error := call.exception():
                 job.answer.set_exception(error)
             else:
-                job.answer.set_result(call.result() if len(jobs) == 1 else call.result().of(index))
+                job.answer.set_result(call.result().part(start, stop))

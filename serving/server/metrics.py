@@ -1,5 +1,7 @@
 """What the server tells Prometheus."""
 
+from functools import cache
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -11,19 +13,19 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self.requests = Counter(
+        requests = Counter(
             "gated_requests", "Inference requests answered.", ["model", "status"], registry=registry
         )
-        self.seconds = Histogram(
+        seconds = Histogram(
             "gated_request_seconds",
             "Time to answer a request.",
             ["model"],
             buckets=SECONDS,
             registry=registry,
         )
-        self.batch_rows = Histogram(
+        batch_rows = Histogram(
             "gated_batch_rows",
-            "Records run together.",
+            "Records that a thread took on together.",
             ["model"],
             buckets=[2**power for power in range(10)],
             registry=registry,
@@ -31,3 +33,15 @@ class Metrics:
         self.queue = Gauge("gated_queue_depth", "Requests accepted and not yet answered.", registry=registry)
         self.streams = Gauge("gated_live_streams", "Streams that are open.", registry=registry)
         self.expired = Counter("gated_expired_streams", "Streams dropped for being idle.", registry=registry)
+        # Looking a label up costs more than counting.
+        self._requests, self._seconds = cache(requests.labels), cache(seconds.labels)
+        self._batch_rows = cache(batch_rows.labels)
+
+    def answered(self, model: str, status: int, seconds: float) -> None:
+        """Count an inference request."""
+        self._requests(model, status).inc()
+        self._seconds(model).observe(seconds)
+
+    def batched(self, model: str, rows: int) -> None:
+        """Count a batch."""
+        self._batch_rows(model).observe(rows)

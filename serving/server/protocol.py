@@ -15,7 +15,7 @@ from serving.signature import Tensor
 
 T = TypeVar("T")
 
-HEADER_LENGTH = "inference-header-content-length"
+HEADER_LENGTH = b"inference-header-content-length"
 DTYPES = {
     "BOOL": np.dtype(bool),
     **{f"FP{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
@@ -23,6 +23,8 @@ DTYPES = {
     **{f"UINT{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+Headers = dict[bytes, bytes]
+JSON: Headers = {b"content-type": b"application/json"}
 MAX_ID, MAX_RANK = 256, 16
 _KINDS = {dict: "an object", list: "an array", str: "a string", bool: "true or false", int: "an integer"}
 
@@ -51,11 +53,11 @@ def describe(tensor: Tensor) -> dict[str, Any]:
     return {"name": tensor.name, "datatype": DATATYPES[np.dtype(tensor.dtype)], "shape": shape}
 
 
-def decode(body: bytes, header_length: str | None) -> Request:
+def decode(body: bytes, header_length: bytes | None) -> Request:
     """Parse a request's body, or raise Refusal or RecordError."""
     split = len(body)
     if header_length is not None:
-        split = int(header_length) if header_length.isdecimal() and len(header_length) < 20 else 0
+        split = int(header_length) if header_length.isdigit() and len(header_length) < 20 else 0
         if not 0 < split <= len(body):
             raise Refusal(f"Inference-Header-Content-Length must be the JSON's size, at most {len(body)}.")
     text, raw = body[:split], memoryview(body)[split:]
@@ -94,7 +96,7 @@ def decode(body: bytes, header_length: str | None) -> Request:
     return Request(request_id, tensors, outputs, binary, sequence_id or None, start, end)
 
 
-def encode(model: str, request: Request, results: Mapping[str, np.ndarray]) -> tuple[bytes, dict[str, str]]:
+def encode(model: str, request: Request, results: Mapping[str, np.ndarray]) -> tuple[bytes, Headers]:
     """Return a response's body and headers."""
     entries, raw = [], []
     for name, binary in (request.outputs or dict.fromkeys(results, request.binary)).items():
@@ -109,8 +111,11 @@ def encode(model: str, request: Request, results: Mapping[str, np.ndarray]) -> t
     echo = {} if request.id is None else {"id": request.id}
     text = jsonio.dumps({"model_name": model, "model_version": "1", **echo, "outputs": entries})
     if not raw:
-        return text, {"content-type": "application/json"}
-    return b"".join([text, *raw]), {"content-type": "application/octet-stream", HEADER_LENGTH: str(len(text))}
+        return text, JSON
+    return b"".join([text, *raw]), {
+        b"content-type": b"application/octet-stream",
+        HEADER_LENGTH: b"%d" % len(text),
+    }
 
 
 def _field(parent: Any, key: str, kind: type[T], default: T | None = None) -> T:

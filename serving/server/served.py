@@ -42,8 +42,8 @@ class Served:
             "outputs": [protocol.describe(tensor) for tensor in self.signature.outputs],
         }
 
-    def records(self, request: protocol.Request, limits: Limits) -> list[Record]:
-        """Check a request and return its rows, without their padding."""
+    def records(self, request: protocol.Request, limits: Limits) -> tuple[list[Record], int]:
+        """Check a request. Return its rows, without padding, and how many values go in and come out."""
         inputs, tensors = self.signature.inputs, request.tensors
         if unknown := request.outputs.keys() - self._outputs:
             raise Refusal(f"There is no output {sorted(unknown)!r:.200}. The outputs are {self._outputs}.")
@@ -57,12 +57,13 @@ class Served:
                     f"for all inputs, and then {describe_shape(tensor)}."
                 )
         rows = len(blocks[0])
-        first = [block[0, ...] for block in blocks]
-        if (steps := rows * self.sizes.split(first)[0]) > limits.max_steps:
+        steps, per_step, besides = self.sizes.split([block[0, ...] for block in blocks])
+        steps, values = rows * steps, rows * (steps * per_step + besides)
+        if steps > limits.max_steps:
             raise Refusal(
                 f"The request has {steps} steps, over the limit of {limits.max_steps}. Split it.", 413
             )
-        if (values := rows * self.sizes.total(first)) > limits.max_body:
+        if values > limits.max_body:
             raise Refusal(
                 f"Its inputs and outputs would hold {values} values, over the limit of {limits.max_body}. "
                 "Split it.",
@@ -79,12 +80,14 @@ class Served:
                 records.append(check_record(inputs, arrays if len(arrays) > 1 else arrays[0]))
             except RecordError as error:
                 raise RecordError(error.cause, row) from None
-        return records
+        return records, values
 
     def blocks(
         self, request: protocol.Request, outputs: Sequence[Sequence[np.ndarray]]
     ) -> dict[str, np.ndarray]:
         """Stack each output's rows. Those with a time axis get zeros up to the request's number of steps."""
+        if len(outputs[0]) == 1 and len(request.tensors) == len(self._inputs):  # one row, with no padding
+            return {name: rows[0][None] for name, rows in zip(self._outputs, outputs, strict=True)}
         steps = {
             t.clock: request.tensors[t.name].shape[1] for t in self.signature.inputs if t.clock is not None
         }

@@ -184,7 +184,9 @@ def test_waiting_requests_share_batches_and_fail_alone(video):
 
     async def together():
         calls = [
-            batcher.run(model, [[clip]], state) for state in (None, model.engine.initial) for clip in clips
+            batcher.run(model, [[clip]], clip.size, state)
+            for state in (None, model.engine.initial)
+            for clip in clips
         ]
         return await asyncio.gather(*calls, return_exceptions=True)
 
@@ -193,7 +195,7 @@ def test_waiting_requests_share_batches_and_fail_alone(video):
             assert isinstance(outcome, RecordError)
         else:
             assert_close([rows[0] for rows in outcome.outputs], video.reference(clip))
-    assert sizes == [3, 1, 3, 1]
+    assert sizes == [4, 4]
 
 
 def test_requests_of_one_stream_take_turns(address, tagger):
