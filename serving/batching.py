@@ -14,7 +14,8 @@ MAX_ROWS = 512
 GOOD_STEPS = 1024
 # Fewer rows than this waste the matrix products, so long sequences go past GOOD_STEPS to reach it.
 GOOD_ROWS = 16
-# Hard limits, which only a single record may pass. Steps stand in for the hidden layers' unknown sizes.
+# Hard limits, which only a single record may pass. Steps stand in for the hidden layers' unknown sizes,
+# and as a convolutional layer has its units at every pixel, each pixel of a frame counts as a step.
 MAX_STEPS = 2**16
 MAX_ELEMENTS = 2**22
 # A batch takes shorter rows while its padding stays under this share, or under this many steps.
@@ -49,14 +50,13 @@ def plan(
         key_of = list(zip(*keys, strict=True))
         for index in order:
             groups[key_of[index]].append(index)
-    sizes = Sizes(signature)
-    return [
-        group[rows]
-        for group in groups.values()
-        for rows in _cut(
-            [steps[index] for index in group], *sizes.split([column[group[0]] for column in columns])[1:]
-        )
-    ]
+    sizes, batches = Sizes(signature), []
+    for group in groups.values():
+        sample = [column[group[0]] for column in columns]
+        _, per_step, besides = sizes.split(sample)
+        pixels = max(math.prod(array.shape[1:-1]) for array in sample)
+        batches += [group[rows] for rows in _cut([steps[i] for i in group], per_step, besides, pixels)]
+    return batches
 
 
 def pad(column: Column, batch: list[int], timed: bool) -> tuple[np.ndarray, list[int]]:
@@ -105,7 +105,7 @@ class Sizes:
         return steps * per_step + besides
 
 
-def _cut(steps: list[int], per_step: int, besides: int) -> Iterator[slice]:
+def _cut(steps: list[int], per_step: int, besides: int, pixels: int) -> Iterator[slice]:
     """Cut lengths in falling order into runs that fit the limits and waste little."""
     start = 0
     while start < len(steps):
@@ -113,7 +113,7 @@ def _cut(steps: list[int], per_step: int, besides: int) -> Iterator[slice]:
         rows = min(
             max(GOOD_ROWS, GOOD_STEPS // longest),
             MAX_ROWS,
-            MAX_STEPS // longest,
+            MAX_STEPS // (longest * pixels),
             MAX_ELEMENTS // (longest * per_step + besides),
         )
         run = steps[start : start + max(rows, 1)]

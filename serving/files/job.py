@@ -19,7 +19,7 @@ from serving.files import job_folder, nested, runners, shards
 from serving.files.job_folder import JobFolder
 from serving.files.readers import open_source
 from serving.files.shards import Shard
-from serving.files.source import ReadOptions
+from serving.files.source import ReadOptions, list_files
 from serving.files.writers import choose_writer
 from serving.model import Model
 
@@ -164,15 +164,17 @@ def _check_targets(targets: Sequence[Path], sources: Sequence[Path]) -> None:
 
 
 def _stamps(source: Path) -> list[tuple[Path, int, int]]:
-    files = sorted(source.rglob("[!._]*.[pP]*")) if source.is_dir() else [source]
-    return [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
+    return [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in list_files(source)]
 
 
 def _publish(draft: Path, target: Path) -> None:
     """Replace the target only with bytes that are on the disk, and keep who may read it."""
-    with replacing(target) as staged:
-        shutil.move(draft, staged)
-        with staged.open("rb+") as file:
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, staged)
+    with draft.open("rb+") as file:
+        os.fsync(file.fileno())
+    if target.exists():
+        shutil.copymode(target, draft)
+    try:
+        draft.replace(target)
+    except OSError:  # the rejects file may go to another disk, or to a new folder
+        with replacing(target) as staged:
+            shutil.copy(draft, staged)

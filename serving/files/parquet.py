@@ -17,28 +17,13 @@ from serving.files.source import (
     Source,
     choose_features,
     find_id,
+    list_files,
     require_column,
 )
 from serving.signature import Tensor
 
 # Rows are decoded a few at a time, as one row group may hold gigabytes.
 BATCH_ROWS, BATCH_VALUES = 128, 2**20
-
-
-def list_files(path: Path) -> list[Path]:
-    """The file itself, or a folder's Parquet files in order of name, without its hidden and marker files."""
-    if not path.is_dir():
-        return [path]
-    files = [
-        file
-        for file in sorted(path.rglob("*"))
-        if file.is_file()
-        and file.suffix.lower() in (".parquet", ".parq", ".pq", "")
-        and not any(part.startswith(("_", ".")) for part in file.relative_to(path).parts)
-    ]
-    if not files:
-        raise ServingError("The folder holds no .parquet files.")
-    return files
 
 
 def read(path: Path, inputs: Sequence[Tensor], options: ReadOptions) -> Source:

@@ -31,8 +31,6 @@ READERS = {
 
 def open_source(path: Path, inputs: Sequence[Tensor], options: ReadOptions) -> Source:
     """Open any supported input. Whatever goes wrong in reading it, now or later, is a ServingError."""
-    if not path.exists():
-        raise ServingError(f"Cannot read {path}: there is no such file or folder.")
     name = ".parquet" if path.is_dir() else path.name.lower()
     reader = next((reader for ending, reader in READERS.items() if name.endswith(ending)), None)
     if reader is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -59,6 +60,24 @@ class Source:
 
 
 POSITIONS = pa.field("id", pa.int64())
+
+
+def list_files(path: Path) -> list[Path]:
+    """The file itself, or a folder's Parquet files in order of name, without its hidden and marker files."""
+    if not path.exists():
+        raise ServingError(f"Cannot read {path}: there is no such file or folder.")
+    if not path.is_dir():
+        return [path]
+    files = [
+        file
+        for file in sorted(path.rglob("*"))
+        if file.is_file()
+        and file.suffix.lower() in (".parquet", ".parq", ".pq", "")
+        and not any(part.startswith(("_", ".")) for part in file.relative_to(path).parts)
+    ]
+    if not files:
+        raise ServingError(f"The folder {path} holds no .parquet files.")
+    return files
 
 
 def fold(name: str) -> str:

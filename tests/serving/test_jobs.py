@@ -92,6 +92,10 @@ def test_a_failed_job_leaves_the_old_output(classifier, tmp_path):
     with pytest.raises(ServingError, match=r"row 5 .*NaN"):
         predict_file(classifier.path, source, output, shard_size=1)
     assert output.read_text() == "old"
+    output.chmod(0o600)
+    predict_file(classifier.path, source, output, rejects=tmp_path / "new" / "bad.csv")
+    assert (len(read_rows(output)), len(read_rows(tmp_path / "new" / "bad.csv"))) == (4, 1)
+    assert output.stat().st_mode & 0o777 == 0o600
 
 
 def test_an_output_never_lands_on_an_input(classifier, source, tmp_path):
