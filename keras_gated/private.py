@@ -12,7 +12,14 @@ from tensorflow.compiler.tf2xla.python.xla import dynamic_slice, dynamic_update_
 from tensorflow.python.eager import record
 from tensorflow.python.ops import control_flow_util
 
-__all__ = ["AutocastScope", "DropoutRNNCell", "dynamic_slice", "dynamic_update_slice", "get_keras_mask", "set_keras_mask"]
+__all__ = [
+    "AutocastScope",
+    "DropoutRNNCell",
+    "dynamic_slice",
+    "dynamic_update_slice",
+    "get_keras_mask",
+    "set_keras_mask",
+]
 
 
 def is_watched(tensors: Sequence[tf.Tensor]) -> bool:
@@ -45,3 +52,14 @@ def draw_dropout_masks(layer: keras.layers.RNN, step: tf.Tensor, state: Any) -> 
 def forget_dropout_masks(layer: keras.layers.RNN) -> None:
     """Undo `draw_dropout_masks`."""
     layer._maybe_reset_dropout_masks(layer.cell)
+
+
+def declared_inputs(model: keras.Model) -> list[Any]:
+    """The nested symbolic inputs of a Sequential or functional model in a list, or else an empty list."""
+    functional = getattr(model, "_functional", None) or model
+    return [functional._inputs_struct] if hasattr(functional, "_inputs_struct") else []
+
+
+def policy_change(layer: keras.Layer, policy: keras.DTypePolicy) -> tuple[Any, str, Any]:
+    """The object, attribute and value that give a built layer another dtype policy."""
+    return layer, "_dtype_policy", policy

@@ -96,7 +96,9 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
         self.zoneout = noises.zoneout_rates(zoneout, self.states)
         self.drop_connect = arguments.rate("drop_connect", drop_connect)
         self.learn_initial_state = arguments.flag("learn_initial_state", learn_initial_state)
-        self._scratch = types.SimpleNamespace(binding=None, inputs=None, noise=None)  # Keras does not track it
+        self._scratch = types.SimpleNamespace(
+            binding=None, inputs=None, noise=None
+        )  # Keras does not track it
 
     def step(self, x: Tensors, state: Tensors, recur: Recur) -> dict[str, tf.Tensor]:
         """The equations of one step, for any number of independent rows.
@@ -183,7 +185,9 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
             )
 
         self.kernel = weight("kernel", "kernel", (*self.window, channels, width))
-        self.recurrent_kernel = weight("recurrent_kernel", "recurrent", (*self.window, self.output_size, width))
+        self.recurrent_kernel = weight(
+            "recurrent_kernel", "recurrent", (*self.window, self.output_size, width)
+        )
         bias_shape = (2, width) if self.has_recurrent_bias else (width,)
         self.bias = weight("bias", "bias", bias_shape, self.initial_bias) if self.use_bias else None
         if self.layer_norm:
@@ -256,7 +260,9 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
             state = [self.inward(s) for s in keras.tree.flatten(states)]
         start = 0 if constant is None else self.input_shape_built[-1] - x.shape[-1]
         if start + x.shape[-1] != self.input_shape_built[-1]:
-            raise ValueError(f"'{self.name}' takes {self.input_shape_built[-1]} channels. Received: {x.shape[-1]}")
+            raise ValueError(
+                f"'{self.name}' takes {self.input_shape_built[-1]} channels. Received: {x.shape[-1]}"
+            )
         noise = None
         if training:
             noise = self._scratch.noise or self.draw_noise(dimensions(x), dimensions(state[0]), x.dtype)
@@ -292,9 +298,15 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
     @classmethod
     def argument_names(cls) -> list[str]:
         """The arguments of every constructor from this class down to `Cell`."""
-        constructors = [vars(c)["__init__"] for c in cls.__mro__[: cls.__mro__.index(Cell) + 1] if "__init__" in vars(c)]
-        signatures = [inspect.signature(getattr(c, "constructor", c)).parameters.values() for c in constructors]
-        names = [p.name for s in signatures for p in list(s)[1:] if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        constructors = [
+            vars(c)["__init__"] for c in cls.__mro__[: cls.__mro__.index(Cell) + 1] if "__init__" in vars(c)
+        ]
+        signatures = [
+            inspect.signature(getattr(c, "constructor", c)).parameters.values() for c in constructors
+        ]
+        names = [
+            p.name for s in signatures for p in list(s)[1:] if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+        ]
         return list(dict.fromkeys(names))
 
     def arguments(self) -> dict[str, Any]:
@@ -310,4 +322,7 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
         return super().get_config() | self.arguments()
 
 
-_KERAS_OBJECTS = {"recurrent_activation", *(n for n in Cell.argument_names() if n.rpartition("_")[2] in _SERIALIZERS)}
+_KERAS_OBJECTS = {
+    "recurrent_activation",
+    *(n for n in Cell.argument_names() if n.rpartition("_")[2] in _SERIALIZERS),
+}

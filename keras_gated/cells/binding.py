@@ -42,7 +42,9 @@ class _Maps:
         gates = gates or self._gates
         start = self._gates.index(gates[0]) if gates[0] in self._gates else 0
         if self._gates[start : start + len(gates)] != gates:
-            raise ValueError(f"`recur` takes adjacent gates, in the order of {self._gates}. Received: {gates}")
+            raise ValueError(
+                f"`recur` takes adjacent gates, in the order of {self._gates}. Received: {gates}"
+            )
         return self._recur(h, (start, start + len(gates)))
 
 
@@ -98,7 +100,8 @@ class Binding:
         with private.AutocastScope(None):
             weights = [tf.convert_to_tensor(w) for w in self.weights]
             kernel, recurrent, *others = (
-                tf.cast(tf.convert_to_tensor(w), dtype) for w in (cell.kernel, cell.recurrent_kernel, *self.kernels)
+                tf.cast(tf.convert_to_tensor(w), dtype)
+                for w in (cell.kernel, cell.recurrent_kernel, *self.kernels)
             )
             biases = (None, None) if cell.layer_norm else self._biases(dtype)
         if x.shape[-1] != kernel.shape[-2]:
@@ -120,7 +123,7 @@ class Binding:
             feeds.append(None)
 
         # With a dropout mask for each gate, the gates cannot share a product.
-        apart = len(noise.state) > 1 or SEP
+        apart = len(noise.state) > 1
         pieces = [(g, g + 1) for g in range(len(cell.gates))] if apart else self.blocks
         whole = Linear(Geometry.same(rank), recurrent, biases[1])
         maps = [whole.columns(a * units, b * units) for a, b in pieces]
@@ -136,7 +139,9 @@ class Binding:
                 return maps[len(pieces) + [id(k) for k in self.kernels].index(id(kernel))](h)
 
             # A compiled loop hands the step stand-ins for the weights.
-            stand_ins = [(w, g) for w, g, own in zip(self.weights, given, weights, strict=True) if g is not own]
+            stand_ins = [
+                (w, g) for w, g, own in zip(self.weights, given, weights, strict=True) if g is not own
+            ]
             scope = keras.StatelessScope(stand_ins, initialize_variables=False) if stand_ins else None
             with scope or contextlib.nullcontext(), private.AutocastScope(dtype.name):
                 gates = self._gates(xs[:fed], (0, len(cell.gates)), side=0)
@@ -172,7 +177,3 @@ class Binding:
             group = normalize(group, gain[columns])
             gates += tf.split(group if bias is None else group + bias[columns], size // units, -1)
         return gates
-
-
-import os
-SEP = bool(os.environ.get("SEP"))

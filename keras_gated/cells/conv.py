@@ -43,7 +43,9 @@ class Convolutional(Cell):
         self.filters = self.units
         self.padding = arguments.choice("padding", str(padding).lower(), ("valid", "same"))
         formats = ("channels_last", "channels_first")
-        self.data_format = arguments.choice("data_format", data_format or keras.config.image_data_format(), formats)
+        self.data_format = arguments.choice(
+            "data_format", data_format or keras.config.image_data_format(), formats
+        )
         self.channels_first = self.data_format == "channels_first"
         self.mask_each_gate = True
         self.kernel_size, self.strides, self.dilation_rate = kernel_size, strides, dilation_rate
@@ -54,10 +56,13 @@ class Convolutional(Cell):
     def _lay_out(self, rank: int) -> None:
         arguments.choice("rank", rank, (1, 2, 3))
         window, strides, dilation = (
-            arguments.counts(name, getattr(self, name), rank) for name in ("kernel_size", "strides", "dilation_rate")
+            arguments.counts(name, getattr(self, name), rank)
+            for name in ("kernel_size", "strides", "dilation_rate")
         )
         if max(strides) > 1 and max(dilation) > 1:
-            raise ValueError(f"Use strides or dilation, not both. Received: {strides=}, dilation_rate={dilation}")
+            raise ValueError(
+                f"Use strides or dilation, not both. Received: {strides=}, dilation_rate={dilation}"
+            )
         self.window, self.geometry = window, Geometry(strides, dilation, self.padding)
         if self.rank:
             self.kernel_size, self.strides, self.dilation_rate = window, strides, dilation

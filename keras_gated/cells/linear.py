@@ -38,7 +38,9 @@ class Linear(NamedTuple):
         """Map `x`, of shape (rows, *space, channels)."""
         shape = self.geometry
         if shape.strides:
-            y = tf.nn.convolution(x, self.kernel, shape.strides, shape.padding.upper(), dilations=shape.dilation)
+            y = tf.nn.convolution(
+                x, self.kernel, shape.strides, shape.padding.upper(), dilations=shape.dilation
+            )
         else:
             y = tf.matmul(x, self.kernel)
         return y if self.bias is None else tf.nn.bias_add(y, self.bias)

@@ -38,7 +38,9 @@ def zoneout_rates(value: Any, states: Sequence[str]) -> float | tuple[float, ...
     if isinstance(value, str) or not isinstance(value, Sequence):
         return arguments.rate("zoneout", value)
     if len(value) != len(states):
-        raise ValueError(f"`zoneout` must be one rate, or one for each of {states}. Received: zoneout={value!r}")
+        raise ValueError(
+            f"`zoneout` must be one rate, or one for each of {states}. Received: zoneout={value!r}"
+        )
     return tuple(arguments.rate("zoneout", rate) for rate in value)
 
 

@@ -22,7 +22,9 @@ class Bidirectional(keras.layers.Bidirectional):
         self.stock_masking = arguments.flag("stock_masking", stock_masking)
         self.supports_masking = True
 
-    def call(self, sequences: tf.Tensor, initial_state: Any = None, mask: Any = None, training: Any = None) -> Any:
+    def call(
+        self, sequences: tf.Tensor, initial_state: Any = None, mask: Any = None, training: Any = None
+    ) -> Any:
         mask = mask_of(self, sequences, initial_state, mask)
         # A copy has no mask attached, so the two layers see only the one that they are passed.
         return super().call(tf.identity(sequences), initial_state, mask, training)

@@ -48,7 +48,9 @@ def run(layer: Any, x: tf.Tensor, state: Tensors, mask: Any, training: bool) -> 
     if layer.go_backwards:
         x, mask = tf.reverse(x, [1]), None if mask is None else tf.reverse(mask, [1])
     with keras.StatelessScope(initialize_variables=False):  # so its own weights are never made
-        stock = _STOCK[type(cell)](cell.units, return_sequences=True, return_state=True, dtype=layer.dtype_policy)
+        stock = _STOCK[type(cell)](
+            cell.units, return_sequences=True, return_state=True, dtype=layer.dtype_policy
+        )
         stock.build(x.shape)
     weights = [tf.convert_to_tensor(w) for w in (cell.kernel, cell.recurrent_kernel, cell.bias)]
     seeds = [tf.zeros(v.shape, v.dtype) for v in stock.non_trainable_variables]

@@ -22,7 +22,11 @@ class Flag:
 def nested(layer: keras.layers.RNN, flat: Tensors) -> list[Any]:
     """Give flat states the nesting that the cell expects."""
     sizes = layer.state_size
-    return keras.tree.pack_sequence_as(sizes, flat) if len(keras.tree.flatten(sizes)) == len(flat) else list(flat)
+    return (
+        keras.tree.pack_sequence_as(sizes, flat)
+        if len(keras.tree.flatten(sizes)) == len(flat)
+        else list(flat)
+    )
 
 
 def starting_state(layer: keras.layers.RNN, x: tf.Tensor, given: Any) -> list[tf.Tensor]:

@@ -87,7 +87,9 @@ class RNN(keras.layers.RNN):
 
     # Running.
 
-    def call(self, sequences: tf.Tensor, initial_state: Any = None, mask: Any = None, training: Any = False) -> Any:
+    def call(
+        self, sequences: tf.Tensor, initial_state: Any = None, mask: Any = None, training: Any = False
+    ) -> Any:
         mask = mask_of(self, sequences, initial_state, mask)
         x = self.inward(sequences, 2)
         if initial_state is None and self.stateful:
@@ -95,7 +97,8 @@ class RNN(keras.layers.RNN):
         else:
             state = self.starting_state(x, initial_state)
         outputs, state = self.run(x, state, mask, bool(training))
-        results = self.results(outputs, state, mask)
+        from_zero = self.starts_at_zero(initial_state) and not self.stateful
+        results = self.results(outputs, state, mask, from_zero or None)
         if self.stateful:
             for variable, value in zip(keras.tree.flatten(self.states), self.visible(state), strict=True):
                 variable.assign(tf.cast(value, variable.dtype))
@@ -108,20 +111,28 @@ class RNN(keras.layers.RNN):
         if not self.native:
             return foreign.starting_state(self, x, given)
         # Half precision is slower than single on a CPU.
-        dtype = self.compute_dtype if cudnn.on_gpu() else keras.backend.result_type(self.compute_dtype, "float32")
+        dtype = (
+            self.compute_dtype if cudnn.on_gpu() else keras.backend.result_type(self.compute_dtype, "float32")
+        )
         batch, _, *frame = dimensions(x)
         if given is None:
             with private.AutocastScope(None):
                 return self.cell.starting_state([batch, *frame], dtype)
         state = [self.inward(tf.cast(tf.convert_to_tensor(s), dtype)) for s in keras.tree.flatten(given)]
         shapes = self.cell.state_shapes([x.shape[0], *x.shape[2:]])
-        if len(state) != len(shapes) or not all(map(tf.TensorShape.is_compatible_with, (s.shape for s in state), shapes)):
+        if len(state) != len(shapes) or not all(
+            map(tf.TensorShape.is_compatible_with, (s.shape for s in state), shapes)
+        ):
             raise ValueError(
                 f"The state of '{self.name}' must have the shapes {[self.outward(s) for s in shapes]}, for "
                 f"{self.cell.states}. Received: {[tuple(s.shape) for s in keras.tree.flatten(given)]}"
                 + (". A stateful layer keeps the batch size it was built with." if self.stateful else "")
             )
         return state
+
+    def starts_at_zero(self, given: Any) -> bool:
+        """Whether `starting_state` is sure to be all zeros."""
+        return given is None and self.native and not self.cell.learn_initial_state
 
     def _kept_state(self, x: tf.Tensor) -> list[tf.Tensor]:
         with private.AutocastScope(None):
@@ -142,7 +153,9 @@ class RNN(keras.layers.RNN):
         if not self.native:
             return foreign.recurrence(self, x, training)
         batch, _, *frame = dimensions(x)
-        noise = self.cell.draw_noise([batch, *frame], dimensions(state[0]), state[0].dtype) if training else None
+        noise = (
+            self.cell.draw_noise([batch, *frame], dimensions(state[0]), state[0].dtype) if training else None
+        )
         return self.cell.recurrence(x, state, noise)
 
     def run(self, x: tf.Tensor, state: Tensors, mask: Any, training: bool) -> tuple[Tensors, Tensors]:
@@ -166,17 +179,18 @@ class RNN(keras.layers.RNN):
         """What the layer returns.
 
         At a masked step Keras repeats the last output, which is zero before the first valid step.
-        `begun` marks the rows that had one in an earlier chunk.
+        `begun` marks the rows that had one in an earlier chunk. True means that no row needs zeroing
+        for that reason, as the state starts at zero.
         """
         output = outputs[0] if self.return_sequences else state[0]
-        if mask is not None:
+        if mask is not None and (self.zero_output_for_mask or begun is not True):
             mask = tf.reverse(mask, [1]) if self.go_backwards else mask
-            if self.return_sequences:
-                shown = mask if self.zero_output_for_mask else masks.begun(mask)
+            if self.zero_output_for_mask:
+                shown = mask if self.return_sequences else mask[:, -1]
+            elif self.return_sequences:
+                shown = masks.begun(mask) if begun is None else masks.begun(mask) | begun[:, None]
             else:
-                shown = mask[:, -1] if self.zero_output_for_mask else tf.reduce_any(mask, 1)
-            if begun is not None and not self.zero_output_for_mask:
-                shown |= begun[:, None] if self.return_sequences else begun
+                shown = tf.reduce_any(mask, 1) if begun is None else tf.reduce_any(mask, 1) | begun
             output = masks.where(shown, output)
         output = tf.cast(self.outward(output, 1 + self.return_sequences), self.compute_dtype)
         if not self.return_state:

@@ -47,7 +47,9 @@ class Chunk:
         wrap = functools.partial(tf.function, jit_compile=True, autograph=False) if fused else lambda f: f
         self.forward, self.backward = wrap(self._forward), wrap(self._backward)
 
-    def _forward(self, given: Operands, length: Any, emit: bool, save: bool) -> tuple[Tensors, Tensors, Tensors]:
+    def _forward(
+        self, given: Operands, length: Any, emit: bool, save: bool
+    ) -> tuple[Tensors, Tensors, Tensors]:
         """Return the state, the outputs (a list of one, if `emit`) and the saved values (if `save`)."""
         inputs, mask = nests.each(swap, (given.inputs, given.mask))
         steps = dimensions(inputs[0])[0]
@@ -56,11 +58,19 @@ class Chunk:
             for x, feed in zip(inputs, self._linears(given), strict=True)
         ]
         padded = _padded((projected, mask), length)
-        state, outputs, saved = self.loops.forward(*padded, given.state, _fixed(given), tf.identity(steps), emit, save)
+        state, outputs, saved = self.loops.forward(
+            *padded, given.state, _fixed(given), tf.identity(steps), emit, save
+        )
         return state, [y[:steps] for y in outputs], saved
 
     def _backward(
-        self, given: Operands, length: Any, flipped: Tensors, saved: Tensors, d_outputs: Tensors, d_state: Tensors
+        self,
+        given: Operands,
+        length: Any,
+        flipped: Tensors,
+        saved: Tensors,
+        d_outputs: Tensors,
+        d_state: Tensors,
     ) -> tuple[Tensors, Any, list[tf.Tensor | None]]:
         """Return the gradients of the state, of (feeds, maps, weights), and of the projected inputs.
 
@@ -70,8 +80,9 @@ class Chunk:
         inputs, mask = nests.each(swap, (given.inputs, given.mask))
         steps = dimensions(inputs[0])[0]
         padded = _padded((mask, list(map(swap, d_outputs))), length)
-        fixed = _fixed(given)._replace(kernels=flipped)
-        d_state, d_weights, emitted = loops.backward(saved, *padded, d_state, fixed, tf.identity(steps))
+        d_state, d_weights, emitted = loops.backward(
+            saved, *padded, d_state, _fixed(given), flipped, tf.identity(steps)
+        )
         named = zip([*program.saved, *loops.emitted], [*saved, *emitted], strict=True)
         buffers = {tensor.name: buffer for tensor, buffer in named}
 
@@ -112,7 +123,9 @@ chunk_for = functools.lru_cache(maxsize=256)(Chunk)
 
 
 def _fixed(given: Operands) -> Fixed:
-    return Fixed([kernel for kernel, _ in given.maps], [bias for _, bias in given.maps], given.weights, given.constants)
+    return Fixed(
+        [kernel for kernel, _ in given.maps], [bias for _, bias in given.maps], given.weights, given.constants
+    )
 
 
 def _padded(tensors: Any, length: Any) -> Any:
@@ -124,7 +137,9 @@ def _padded(tensors: Any, length: Any) -> Any:
     return tensors if length is None else nests.each(pad, tensors)
 
 
-def _pull_back(linear: Linear, x: tf.Tensor, mask: tf.Tensor | None, d_output: tf.Tensor) -> tuple[tf.Tensor, Pair]:
+def _pull_back(
+    linear: Linear, x: tf.Tensor, mask: tf.Tensor | None, d_output: tf.Tensor
+) -> tuple[tf.Tensor, Pair]:
     """The gradients of a map's input and weights. The product itself is never run: nothing reads it."""
     sources = nests.flatten([x, linear.kernel, linear.bias])
     with tf.GradientTape() as tape:

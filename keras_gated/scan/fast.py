@@ -61,7 +61,9 @@ def scan(
     if not (compiled or fused):  # one trace serves every size
         free = nests.each(free_rows, {"inputs": inputs, "state": operands.state, "constants": constants})
         form = form._replace(**free, mask=None if mask is None else tf.TensorSpec([None, None], tf.bool))
-    chunk = chunk_for(recurrence.cache[key], tuple(feed and feed.geometry for feed in recurrence.feeds), fused)
+    chunk = chunk_for(
+        recurrence.cache[key], tuple(feed and feed.geometry for feed in recurrence.feeds), fused
+    )
     sharded = not compiled or state[0].shape.is_fully_defined()
     passes = passes_for(Plan(chunk, form, reverse, sequences, not (compiled or fused), sharded))
 

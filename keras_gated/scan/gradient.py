@@ -62,7 +62,9 @@ def _second(
     again = dataclasses.replace(
         recurrence,
         inputs=given.inputs,
-        feeds=[f and Linear(f.geometry, *pair) for f, pair in zip(recurrence.feeds, given.feeds, strict=True)],
+        feeds=[
+            f and Linear(f.geometry, *pair) for f, pair in zip(recurrence.feeds, given.feeds, strict=True)
+        ],
         maps=[Linear(m.geometry, *pair) for m, pair in zip(recurrence.maps, given.maps, strict=True)],
         weights=given.weights,
         constants=given.constants,
@@ -72,7 +74,9 @@ def _second(
         outer.watch(floating)
         with tf.GradientTape() as inner:
             inner.watch(floating)
-            outputs, state = scan_plain(again, given.state, given.mask, reverse=plan.reverse, sequences=plan.sequences)
+            outputs, state = scan_plain(
+                again, given.state, given.mask, reverse=plan.reverse, sequences=plan.sequences
+            )
         d_results = own[len(nests.flatten(given)) :]
         gradients = inner.gradient(outputs + state, [own[i] for i in positions], d_results, "zero")
     found = iter(outer.gradient(gradients, floating, list(d_gradients)))

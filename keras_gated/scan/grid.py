@@ -9,21 +9,22 @@ import tensorflow as tf
 from keras_gated.scan import nests
 from keras_gated.tensors import dimensions
 
-E = lambda k, d: int(os.environ.get(k, d))
 # A chunk holds about this many state values, so that its buffers stay in cache...
-CHUNK_VALUES = E("CV", 1 << 15)
+CHUNK_VALUES = 1 << 15
 # ...but no fewer rows than make an efficient product, and no more steps than this.
-CHUNK_ROWS = E("CR", 512)
+CHUNK_ROWS = 512
 CHUNK_STEPS = 256
 # A shard has at least this many state values and rows: below them, a thread costs more than it gains.
-SHARD_VALUES = E("SV", 256)
-SHARD_ROWS = E("SR", 4)
+SHARD_VALUES = 256
+SHARD_ROWS = 4
+# From this width on, XLA spreads each step's product over the cores, and each reads less of the kernel.
+UNSHARDED_WIDTH = 512
 
 
 def cores() -> int:
     """How many shards can run at once."""
     available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return E("CORES", tf.config.threading.get_inter_op_parallelism_threads() or available)
+    return tf.config.threading.get_inter_op_parallelism_threads() or available
 
 
 class Grid:
@@ -42,7 +43,11 @@ class Grid:
             positions *= size
         least, most = (min, max) if isinstance(positions, int) else (tf.minimum, tf.maximum)
         worthwhile = positions // max(SHARD_VALUES // width, SHARD_ROWS)
-        self.shards = most(1, least(least(worthwhile, self.batch), cores())) if sharded else 1
+        self.shards = (
+            most(1, least(least(worthwhile, self.batch), cores()))
+            if sharded and width < UNSHARDED_WIDTH
+            else 1
+        )
         self.length, self.chunks = None, 1
         if chunked:
             wanted = max(CHUNK_VALUES // width, CHUNK_ROWS) * self.shards
@@ -74,11 +79,16 @@ class Stored:
 
     def __getitem__(self, index: tf.Tensor) -> Any:
         item = tf.raw_ops.TensorListGetItem(
-            input_handle=self.handle, index=index, element_shape=tf.zeros([0], tf.int32), element_dtype=tf.variant
+            input_handle=self.handle,
+            index=index,
+            element_shape=tf.zeros([0], tf.int32),
+            element_dtype=tf.variant,
         )
         specs = nests.flatten(self.form)
         types, shapes = [s.dtype for s in specs], [s.shape for s in specs]
-        return nests.pack(self.form, tf.raw_ops.OptionalGetValue(optional=item, output_types=types, output_shapes=shapes))
+        return nests.pack(
+            self.form, tf.raw_ops.OptionalGetValue(optional=item, output_types=types, output_shapes=shapes)
+        )
 
     def __tf_flatten__(self) -> tuple[Any, tuple[tf.Tensor]]:
         return self.form, (self.handle,)
@@ -88,7 +98,9 @@ class Stored:
         return cls(components[0], form)
 
 
-def sweep(count: Any, body: Callable[[Any, Any], Any], carry: Any, reverse: bool = False) -> tuple[Any, Any, Any]:
+def sweep(
+    count: Any, body: Callable[[Any, Any], Any], carry: Any, reverse: bool = False
+) -> tuple[Any, Any, Any]:
     """Loop over `body(index, carry) -> (carry, pieces, saved)`.
 
     TensorFlow runs passes that do not wait for one another at the same time, which is what spreads
@@ -102,7 +114,11 @@ def sweep(count: Any, body: Callable[[Any, Any], Any], carry: Any, reverse: bool
         for index in reversed(range(count)) if reverse else range(count):
             carry, *passes[index] = body(index, carry)
         pieces, saved = zip(*(passes[index] for index in range(count)), strict=True)
-        return carry, [tf.concat(parts, 0) if count > 1 else parts[0] for parts in zip(*pieces, strict=True)], saved
+        return (
+            carry,
+            [tf.concat(parts, 0) if count > 1 else parts[0] for parts in zip(*pieces, strict=True)],
+            saved,
+        )
 
     forms = {}
 
@@ -113,7 +129,9 @@ def sweep(count: Any, body: Callable[[Any, Any], Any], carry: Any, reverse: bool
 
     # The body is traced first, as the loop must know what it will collect.
     start = nests.flatten(carry)
-    traced = tf.function(once, autograph=False).get_concrete_function(tf.TensorSpec((), tf.int32), *nests.specs(start))
+    traced = tf.function(once, autograph=False).get_concrete_function(
+        tf.TensorSpec((), tf.int32), *nests.specs(start)
+    )
     samples = traced.structured_outputs[1]
 
     def step(done: tf.Tensor, flat: Any, arrays: Any, store: tf.TensorArray) -> Any:
@@ -127,8 +145,14 @@ def sweep(count: Any, body: Callable[[Any, Any], Any], carry: Any, reverse: bool
 
     arrays = [tf.TensorArray(sample.dtype, count, infer_shape=False) for sample in samples]
     state = (tf.constant(0), start, arrays, tf.TensorArray(tf.variant, count, element_shape=()))
-    _, final, arrays, store = tf.while_loop(lambda done, *_: done < count, step, state, parallel_iterations=cores() + 1)
+    _, final, arrays, store = tf.while_loop(
+        lambda done, *_: done < count, step, state, parallel_iterations=cores() + 1
+    )
     joined = [array.concat() for array in arrays]
     for tensor, sample in zip(joined, samples, strict=True):
         tensor.set_shape([None, *sample.shape[1:]])
-    return nests.pack(carry, final), joined, Stored(store.flow, forms["saved"]) if nests.flatten(forms) else ()
+    return (
+        nests.pack(carry, final),
+        joined,
+        Stored(store.flow, forms["saved"]) if nests.flatten(forms) else (),
+    )

@@ -48,7 +48,14 @@ class Loops:
         return {name.name: value for name, value in pairs if name is not None}
 
     def _forward(
-        self, inputs: Tensors, mask: Any, state: Tensors, fixed: Fixed, steps: tf.Tensor, emit: bool, save: bool
+        self,
+        inputs: Tensors,
+        mask: Any,
+        state: Tensors,
+        fixed: Fixed,
+        steps: tf.Tensor,
+        emit: bool,
+        save: bool,
     ) -> tuple[Tensors, Tensors, Tensors]:
         """Return the state, the outputs (a list of one, if `emit`) and the saved values (if `save`)."""
         program = self.program
@@ -64,12 +71,16 @@ class Loops:
         return state, buffers[: int(emit)], buffers[int(emit) :]
 
     def _backward(
-        self, saved: Tensors, mask: Any, d_outputs: Tensors, d_state: Tensors, fixed: Fixed, steps: tf.Tensor
+        self,
+        saved: Tensors,
+        mask: Any,
+        d_outputs: Tensors,
+        d_state: Tensors,
+        fixed: Fixed,
+        flipped: Tensors,
+        steps: tf.Tensor,
     ) -> tuple[Tensors, Tensors, Tensors]:
-        """Return the gradients of the state and of the weights, and those in `emitted` for each step.
-
-        Dense kernels arrive transposed. XLA cancels the two transpositions, which leaves the faster product.
-        """
+        """Return the gradients of the state and of the weights, and those in `emitted` for each step."""
         program = self.program
         # Values that were not saved are needed for their shapes at most, and XLA drops the rest.
         rows = dimensions(d_state[0])[:-1]
@@ -80,11 +91,14 @@ class Loops:
             d_new, totals = list(carry[: len(d_state)]), carry[len(d_state) :]
             for d_output in d_outputs:
                 d_new[0] += _read(d_output, t)
-            restored = fixed._replace(kernels=[transposed(k) for k in fixed.kernels])
-            given = blanks | self._bind(restored, mask, t) | _named(program.d_new_state, d_new)
+            given = blanks | self._bind(fixed, mask, t) | _named(program.d_new_state, d_new)
+            given |= _named(program.flipped, flipped)
             given |= _named(program.saved, [_read(x, t) for x in saved])
             values = program.replay([g for g in gradients if g is not None] + self.emitted, given)
-            parts = [tf.zeros_like(c) if g is None else values.pop(0) for g, c in zip(gradients, carry, strict=True)]
+            parts = [
+                tf.zeros_like(c) if g is None else values.pop(0)
+                for g, c in zip(gradients, carry, strict=True)
+            ]
             sums = [a + b for a, b in zip(totals, parts[len(d_state) :], strict=True)]
             return parts[: len(d_state)] + sums, values
 
@@ -97,11 +111,6 @@ class Loops:
 def loops_for(program: Program) -> Loops:
     """The compiled loops, shared by all equal programs."""
     return Loops(program)
-
-
-def transposed(kernel: tf.Tensor) -> tf.Tensor:
-    """Transpose a dense kernel; leave a convolutional one."""
-    return tf.transpose(kernel) if kernel.shape.rank == 2 else kernel
 
 
 def _named(originals: Tensors, values: Tensors) -> dict[str, tf.Tensor]:

@@ -9,7 +9,6 @@ from keras_gated.cells.recurrence import Tensors
 from keras_gated.scan import nests
 from keras_gated.scan.chunk import Chunk, Operands
 from keras_gated.scan.grid import Grid, sweep
-from keras_gated.scan.loops import transposed
 from keras_gated.tensors import swap
 
 
@@ -95,7 +94,7 @@ class Passes:
         self, given: Operands, d_outputs: Tensors, d_state: Tensors, saved: Any, to_inputs: bool
     ) -> list[tf.Tensor]:
         plan, grid = self.plan, self._grid(given)
-        flipped = [transposed(kernel) for kernel, _ in given.maps]
+        flipped = [tf.transpose(kernel) for kernel, _ in given.maps]
         shared = (list(given.feeds), list(given.maps), list(given.weights))
 
         def no_gradients(count: Any) -> Any:
@@ -114,7 +113,9 @@ class Passes:
                 d_inputs = plan.chunk.to_inputs(window, d_projected) if to_inputs else []
                 return (d_first, nests.add(carry[1], d_shared)), d_inputs, ()
 
-            (d_first, own), d_inputs, _ = sweep(grid.chunks, run_chunk, (d_last, no_gradients(grid.chunks)), True)
+            (d_first, own), d_inputs, _ = sweep(
+                grid.chunks, run_chunk, (d_last, no_gradients(grid.chunks)), True
+            )
             d_inputs = [swap(tf.reverse(d, [0]) if plan.reverse else d) for d in d_inputs]
             return nests.add(totals, own), [*d_inputs, *d_first], ()
 

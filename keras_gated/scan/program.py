@@ -33,7 +33,7 @@ class Program:
         inputs, state, maps, weights, constants, mask: The step's arguments.
         new_state: Its result.
         applied: For each application of a map, the map's index and its input.
-        d_new_state: The derivative's argument.
+        d_new_state, flipped: The derivative's arguments. The second holds each dense kernel's transpose.
         d_inputs, d_state, d_weights: Its results. None where there is no dependence.
         d_applied: For each application of a map, the gradient at its output.
         saved: The forward values that the derivative and the kernels' gradients need.
@@ -51,7 +51,8 @@ class Program:
         self.applied: list[tuple[int, tf.Tensor]] = []
 
         def trace(*arguments: Any) -> None:
-            self.inputs, self.state, maps, self.weights, self.constants, self.mask, self.d_new_state = arguments
+            self.inputs, self.state, maps, self.weights, self.constants, self.mask = arguments[:6]
+            self.d_new_state, self.flipped = arguments[6:]
             self.maps = [Linear(m.geometry, *pair) for m, pair in zip(recurrence.maps, maps, strict=True)]
             self._differentiate(recurrence)
 
@@ -63,6 +64,7 @@ class Program:
             [free_rows(c) for c in recurrence.constants],
             tf.TensorSpec([None], tf.bool) if masked else None,
             states,
+            [tf.TensorSpec(m.kernel.shape[::-1], m.kernel.dtype) for m in recurrence.maps],
         )
         self._function = function  # owns the graph
         self._operations = function.graph.get_operations()
@@ -75,7 +77,10 @@ class Program:
         self._alias = _aliases(self._operations)
         self.saved = self._choose_saved()
         results = tf.nest.flatten([self.new_state, self.d_inputs, self.d_state, self.d_weights, self.applied])
-        self._key = (definition.SerializeToString(deterministic=True), *(getattr(t, "name", t) for t in results))
+        self._key = (
+            definition.SerializeToString(deterministic=True),
+            *(getattr(t, "name", t) for t in results),
+        )
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -90,7 +95,10 @@ class Program:
         def recorded(index: int) -> Any:
             def apply(x: tf.Tensor) -> tf.Tensor:
                 self.applied.append((index, x))
-                outputs.append(self.maps[index](x))
+                linear = self.maps[index]
+                outputs.append(
+                    linear(x) if linear.geometry.strides else _dense(linear, self.flipped[index], x)
+                )
                 tape.watch(outputs[-1])
                 return outputs[-1]
 
@@ -161,11 +169,18 @@ class Program:
         graph = tf.compat.v1.get_default_graph()
         for op in reversed(operations):
             inputs = [values[self.canonical(t).name] for t in op.inputs]
-            copy = graph.create_op(op.type, inputs, [t.dtype for t in op.outputs], attrs=dict(op.node_def.attr))
+            copy = graph.create_op(
+                op.type, inputs, [t.dtype for t in op.outputs], attrs=dict(op.node_def.attr)
+            )
             for original, tensor in zip(op.outputs, copy.outputs, strict=True):
                 tensor.set_shape(original.shape)
                 values.setdefault(original.name, tensor)
         return [values[self.canonical(t).name] for t in wanted]
+
+
+def _dense(linear: Linear, flipped: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    """A dense map whose derivative uses a kernel transposed beforehand, which XLA multiplies faster."""
+    return tf.custom_gradient(lambda x: (linear(x), lambda d: tf.matmul(d, flipped)))(x)
 
 
 def _aliases(operations: Sequence[tf.Operation]) -> dict[str, tf.Tensor]:
@@ -175,7 +190,7 @@ def _aliases(operations: Sequence[tf.Operation]) -> dict[str, tf.Tensor]:
     for op in operations:
         inputs = [alias.get(t.name, t) for t in op.inputs]
         same: Sequence[tf.Tensor] = ()
-        if op.type == "Identity":
+        if op.type in ("Identity", "IdentityN"):
             same = inputs
         elif op.type == "Reshape" and _undoes_no_broadcast(op):
             same = [alias.get(source.name, source) for source in [op.inputs[0].op.inputs[0]]]

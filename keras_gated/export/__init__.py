@@ -1,0 +1,1 @@
+"""SavedModel and ONNX export, each checked against Keras."""

@@ -1,0 +1,93 @@
+"""`export_onnx`."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import onnx
+import tensorflow as tf
+
+from keras_gated.export.operators import load_session, to_onnx
+from keras_gated.export.report import Report
+from keras_gated.export.traced import Traced, for_inference, is_streaming
+from keras_gated.export.verify import Checker, Feed
+from keras_gated.probes import MismatchError
+from serving.atomic import replacing
+from serving.signature import Signature
+
+
+def export_onnx(
+    model: keras.Model, path: str | os.PathLike[str], *, streaming: bool | None = None, example: Any = None
+) -> Report:
+    """Write a model as one ONNX file with free batch and time axes, after checking it against Keras.
+
+    Args:
+        model: A built model, with our recurrent layers or stock ones.
+        path: The file to write. It is left as it was if the export fails.
+        streaming: Make the recurrent states inputs and outputs. The default is to do so for stateful models.
+        example: A typical batch, or `tf.TensorSpec`s. Needed only where the inputs' types cannot be
+            read from the model, or random values are not valid inputs.
+    """
+    if Path(path).is_dir():
+        raise ValueError(f"{path} is a folder. Give the name of a file, such as model.onnx.")
+    streaming = is_streaming(model, streaming)
+    with for_inference(model):
+        traced = Traced(model, example, streaming, onnx=True)
+        own, signature = traced.specs + traced.states, traced.signature
+        lengths = [tf.TensorSpec([None], tf.int32, t.lengths) for t in signature.inputs if t.lengths]
+        a, b = len(traced.specs), len(own)
+        proto = to_onnx(lambda *x: traced.call(x[:a], x[a:b], x[b:]), own + lengths)
+        _declare(proto, signature)
+        session = load_session(proto)
+        names = [output.name for output in session.get_outputs()]
+
+        def run(feed: Feed) -> Feed:
+            return dict(zip(names, session.run(None, feed), strict=True))
+
+        checker = Checker(traced, run, example)
+        checker.check()
+        if not checker.rows_are_independent():
+            signature = dataclasses.replace(
+                signature, batching="single", reason="the model mixes the rows of a batch"
+            )
+        elif lengths:
+            try:
+                checker.check_padding()
+            except MismatchError as error:
+                signature = dataclasses.replace(signature, batching="equal", reason=str(error))
+    if signature.batching != "padded":
+        inputs = tuple(dataclasses.replace(t, lengths=None) for t in signature.inputs)
+        signature = dataclasses.replace(signature, inputs=inputs)
+    onnx.helper.set_model_props(proto, signature.to_metadata())
+    with replacing(path) as draft:
+        draft.write_bytes(proto.SerializeToString())
+    return Report(Path(path), signature, traced.routes, checker.worst)
+
+
+def _declare(proto: onnx.ModelProto, signature: Signature) -> None:
+    """Name the free axes, and give the lengths a default that makes every row whole."""
+    shapes: dict[str, list[Any]] = {}
+
+    def axes(name: str, shape: Any, clock: int | None = None) -> list[Any]:
+        free = [f"{name}_axis_{axis}" if size is None else size for axis, size in enumerate(shape, 1)]
+        return (
+            ["batch", *free]
+            if clock is None
+            else ["batch", f"steps_{clock}" if clock else "steps", *free[1:]]
+        )
+
+    for tensor in (*signature.inputs, *signature.outputs):
+        shapes[tensor.name] = axes(tensor.name, tensor.shape, tensor.clock)
+        if tensor.lengths:
+            shapes[tensor.lengths] = [f"{tensor.lengths}_rows"]
+            whole = np.array([np.iinfo(np.int32).max], np.int32)
+            proto.graph.initializer.append(onnx.numpy_helper.from_array(whole, tensor.lengths))
+    for state in signature.states:
+        shapes |= {name: axes(name, state.shape) for name in (state.name, state.output)}
+    for value in (*proto.graph.input, *proto.graph.output):
+        kind = value.type.tensor_type.elem_type
+        value.CopyFrom(onnx.helper.make_tensor_value_info(value.name, kind, shapes[value.name]))
+    proto.producer_name, proto.producer_version = "keras-gated", ""

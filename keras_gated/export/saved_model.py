@@ -1,0 +1,77 @@
+"""`export_saved_model`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_gated.export.report import Report
+from keras_gated.export.traced import Traced, for_inference, is_streaming
+from keras_gated.export.verify import Checker, Feed
+from serving.atomic import replacing
+
+
+def export_saved_model(
+    model: keras.Model, path: str | os.PathLike[str], *, streaming: bool | None = None, example: Any = None
+) -> Report:
+    """Write a SavedModel that loads with TensorFlow alone, after checking it against Keras.
+
+    The loaded object and its `serve` take and return what the model does. A streaming export's take
+    `(inputs, states)` and return `(outputs, states)`, and `initial_state(batch_size)` gives the first
+    states. The signature "serving_default" takes and returns flat tensors by name.
+
+    Args:
+        model, streaming, example: See `export_onnx`.
+        path: The folder to write. It may hold an earlier SavedModel, but nothing else.
+    """
+    folder = Path(path)
+    if folder.exists() and not (folder.is_dir() and {p.name for p in folder.iterdir()} <= _CONTENTS):
+        raise ValueError(f"{path} holds something other than a SavedModel. Choose a new folder.")
+    streaming = is_streaming(model, streaming)
+    with for_inference(model), replacing(path) as draft:
+        traced = Traced(model, example, streaming, onnx=False)
+        tf.saved_model.save(*_module(traced, draft))
+        loaded = tf.saved_model.load(str(draft))
+        specs = traced.specs + traced.states
+
+        def run(feed: Feed) -> Feed:
+            results = loaded.flat(*(feed[spec.name] for spec in specs))
+            return {name: value.numpy() for name, value in results.items()}
+
+        checker = Checker(traced, run, example)
+        checker.check()
+    return Report(folder, traced.signature, traced.routes, checker.worst)
+
+
+_CONTENTS = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
+
+
+def _module(traced: Traced, folder: Path) -> tuple[tf.Module, str, Any]:
+    """The arguments of `tf.saved_model.save`."""
+    signature, count = traced.signature, len(traced.specs)
+    module = tf.Module()
+    module.flat = tf.function(
+        lambda *x: traced.call(x[:count], x[count:]), traced.specs + traced.states, autograph=False
+    )
+    concrete = module.flat.get_concrete_function()
+    module.captured = list(concrete.variables)
+
+    def serve(inputs: Any, *states: Any) -> Any:
+        results = module.flat(*keras.tree.flatten(inputs), *keras.tree.flatten(states))
+        outputs = keras.tree.pack_sequence_as(
+            traced.output_structure, [results[t.name] for t in signature.outputs]
+        )
+        return (outputs, [results[s.output] for s in signature.states]) if states else outputs
+
+    def initial_state(batch_size: tf.Tensor) -> list[tf.Tensor]:
+        return [tf.zeros([batch_size, *(n or 1 for n in s.shape)], s.dtype) for s in signature.states]
+
+    arguments = [keras.tree.pack_sequence_as(traced.input_structure, traced.specs)] + [traced.states] * bool(
+        traced.states
+    )
+    module.serve = module.__call__ = tf.function(serve, arguments, autograph=False)
+    if traced.states:
+        module.initial_state = tf.function(initial_state, [tf.TensorSpec((), tf.int32)], autograph=False)
+    return module, str(folder), {"serving_default": concrete}

@@ -1,0 +1,235 @@
+"""What both exporters share: a model as one function of named tensors, and its `Signature`."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_gated import private, probes
+from keras_gated.export.lowering import ExportedCall
+from keras_gated.scan.fast import portable
+from keras_gated.tensors import dimensions
+from keras_gated.timeline.carry import Carry
+from keras_gated.timeline.intercept import intercepted, overridden
+from keras_gated.timeline.labels import Clock, Kind
+from keras_gated.timeline.padded import RECURRENT, describe
+from keras_gated.weights import stock
+from serving.signature import Signature, State, Tensor
+
+
+@contextlib.contextmanager
+def for_inference(model: keras.Model) -> Iterator[None]:
+    """Make a model stateless, portable and free of half precision, which CPU runtimes lack or emulate."""
+    layers = private.all_layers(model)
+    changes: list[tuple[Any, str, Any]] = [(k, "stateful", False) for k in layers if isinstance(k, RECURRENT)]
+    changes += [(k, "unroll", False) for k in layers if isinstance(k, keras.layers.RNN)]
+    changes += [(k, "use_cudnn", False) for k in layers if hasattr(k, "use_cudnn")]
+    single = keras.DTypePolicy("float32")
+    changes += [private.policy_change(k, single) for k in layers if k.dtype_policy.name.startswith("mixed")]
+    with overridden(changes), portable():
+        yield
+
+
+class Traced:
+    """A model, analysed for export. Make and use it inside `for_inference`.
+
+    Attributes:
+        specs: The model's own inputs, flat and named, with batch and time free.
+        states: The carried states of a streaming export.
+        signature: For `serving`. Its `lengths` inputs exist only if `call` is given them.
+        routes: How each recurrent layer runs.
+    """
+
+    def __init__(self, model: keras.Model, example: Any, streaming: bool, onnx: bool) -> None:
+        self.model, self.streaming, self.onnx = model, streaming, onnx
+        self.input_structure = probes.input_specs(model, example)
+        self._twins: dict[int, Any] = {}
+        self.specs = keras.tree.flatten(self.input_structure)
+        keys = [
+            str(path[-1]) if path else "" for path, _ in keras.tree.flatten_with_path(self.input_structure)
+        ]
+        keyed = isinstance(self.input_structure, dict)
+        names = [key if keyed else spec.name or "" for key, spec in zip(keys, self.specs, strict=True)]
+        self._taken: set[str] = set()
+        self._input_names = self._unique(names, "input")
+        self._make_twins()
+        self.timed = self._find_time_axes()
+        self.specs = [
+            tf.TensorSpec([None, None, *spec.shape[2:]] if timed else spec.shape, spec.dtype, name)
+            for spec, timed, name in zip(self.specs, self.timed, self._input_names, strict=True)
+        ]
+        self._describe()
+
+    def _unique(self, names: Sequence[str], default: str) -> list[str]:
+        """Names that no other input or output has. Keras's automatic ones become `default`."""
+        unique = []
+        for index, name in enumerate(names):
+            if not name or re.fullmatch(r"keras_tensor(_\d+)?", name):
+                name = default if len(names) == 1 else f"{default}_{index}"
+            while name in self._taken:
+                name = f"{name}_{index}"
+            self._taken.add(name)
+            unique.append(name)
+        return unique
+
+    def _make_twins(self) -> None:
+        def build(layer: Any, call: Any, sequences: tf.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if id(layer) not in self._twins:
+                with tf.init_scope(), keras.name_scope("twin"):
+                    self._twins[id(layer)] = twin = stock.twin(layer)
+                    twin.build(tuple(sequences.shape))
+                    twin.set_weights(layer.get_weights())
+            return call(sequences, *args, **kwargs)
+
+        layers = [k for k in private.all_layers(self.model) if isinstance(k, RECURRENT) and stock.has_twin(k)]
+        if layers:
+            with intercepted(layers, build):
+                tf.function(self.keras_call, autograph=False).get_concrete_function(*self.specs)
+
+    def keras_call(self, *inputs: tf.Tensor) -> Any:
+        """The model as Keras runs it."""
+        return self.model(keras.tree.pack_sequence_as(self.input_structure, inputs))
+
+    def _run(
+        self, inputs: Sequence[tf.Tensor], clocks: Sequence[Clock | None], carry: Any, onnx: bool
+    ) -> Any:
+        call = ExportedCall(self.model, carry, self._twins, onnx)
+        return call, call(keras.tree.pack_sequence_as(self.input_structure, inputs), clocks, training=False)
+
+    def _rehearse(self, specs: Sequence[tf.TensorSpec], clocks: Any, carry: Carry | None = None) -> Any:
+        """Trace the model, and return the call, its inputs and its outputs."""
+        found: list[Any] = []
+
+        def trace(*inputs: tf.Tensor) -> None:
+            call, outputs = self._run(inputs, clocks, carry, self.onnx)
+            found[:] = call, inputs, outputs
+
+        tf.function(trace, autograph=False).get_concrete_function(*specs)
+        return found
+
+    def _find_time_axes(self) -> list[bool]:
+        """For each input, whether its axis 1 is time: free, or fixed although the model takes any length."""
+        clocks = [Clock(None) if spec.shape.rank > 1 else None for spec in self.specs]
+        call, _, _ = self._rehearse(self.specs, clocks)
+        read, initial = ({clock.root for clock in group} for group in (call.recurrent, call.initial))
+        free, likely = [], []
+        for clock, spec in zip(clocks, self.specs, strict=True):
+            is_read = clock is not None and clock.root in read
+            is_state = clock is None or (clock.root in initial and not is_read)
+            free.append(not is_state and spec.shape[1] is None)
+            likely.append(is_read or free[-1] or (not read and not is_state and spec.shape.rank > 2))
+        if likely != free and not self._takes_other_lengths(likely):
+            return free
+        return likely
+
+    def _takes_other_lengths(self, timed: Sequence[bool]) -> bool:
+        pairs = list(zip(self.specs, timed, strict=True))
+        specs = [tf.TensorSpec([None, None, *s.shape[2:]] if t else s.shape, s.dtype) for s, t in pairs]
+        longer = [[2, (s.shape[1] or 0) + 3, *s.shape[2:]] if t else [2, *s.shape[1:]] for s, t in pairs]
+        try:
+            blanks = [
+                tf.zeros([n or 16 for n in shape], s.dtype) for shape, s in zip(longer, specs, strict=True)
+            ]
+            tf.function(self.keras_call, input_signature=specs, autograph=False)(*blanks)
+        except (ValueError, TypeError, tf.errors.OpError):
+            return False
+        return True
+
+    def _describe(self) -> None:
+        clocks = [Clock(None) if timed else None for timed in self.timed]
+        carry = Carry() if self.streaming else None
+        call, inputs, outputs = self._rehearse(self.specs, clocks, carry)
+        if carry is not None and call.looks_ahead:
+            raise ValueError(
+                f"The model cannot stream, because {call.looks_ahead}. Export it with streaming=False."
+            )
+        if carry is not None and not carry.slots:
+            raise ValueError("The model cannot stream, because no recurrent layer reads its inputs' steps.")
+        self.routes = tuple(call.routes)
+        self.output_structure = keras.tree.map_structure(lambda _: 0, outputs)
+        roots = list(dict.fromkeys(clock.root for clock in clocks if clock))
+        padded = not call.unsafe
+        flat = keras.tree.flatten(outputs)
+        if isinstance(outputs, dict):
+            form, names = (
+                "dict",
+                ["_".join(map(str, path)) for path, _ in keras.tree.flatten_with_path(outputs)],
+            )
+        else:
+            form = "list" if keras.tree.is_nested(outputs) else "array"
+            names = list(getattr(self.model, "output_names", None) or [""] * len(flat))
+            names = [""] * len(flat) if form == "array" or len(names) != len(flat) else names
+        self._output_names = self._unique(names, "output")
+
+        def record(name: str, tensor: tf.Tensor, **extra: Any) -> Tensor:
+            if tensor.shape.rank is None:
+                raise ValueError(
+                    f"The rank of output '{name}' is not known. Give it a shape with `tf.ensure_shape`."
+                )
+            clock = call.clock_of(tensor)
+            number = roots.index(clock) if clock else None
+            if (
+                self.streaming
+                and call.labels.of(tensor) is Kind.OPAQUE
+                and tensor.shape[1:2].as_list() == [None]
+            ):
+                number = 0  # the check of the export tries this guess
+            return Tensor(name, tensor.dtype.name, tuple(tensor.shape[1:]), number, **extra)
+
+        own = []
+        for name, tensor, clock in zip(self._input_names, inputs, clocks, strict=True):
+            lengths = self._unique([f"{name}_lengths"], "")[0] if clock and padded else None
+            own.append(record(name, tensor, lengths=lengths, vocabulary=call.vocabularies.get(tensor.ref())))
+        slots = carry.slots if carry else []
+        states = [
+            State(
+                *self._unique([s.name, f"next_{s.name}"], ""),
+                s.value.dtype.name,
+                tuple(s.value.shape[1:]),
+                s.is_flag,
+            )
+            for s in slots
+        ]
+        self.states = [tf.TensorSpec([None, *s.shape], s.dtype, s.name) for s in states]
+        self.signature = Signature(
+            inputs=tuple(own),
+            outputs=tuple(
+                record(name, tensor) for name, tensor in zip(self._output_names, flat, strict=True)
+            ),
+            batching="padded" if padded else "equal",
+            reason=call.unsafe,
+            states=tuple(states),
+            output_form=form,  # type: ignore[arg-type]
+            routes=tuple(map(str, self.routes)),
+        )
+
+    def call(
+        self, inputs: Sequence[tf.Tensor], states: Sequence[tf.Tensor], lengths: Sequence[tf.Tensor] = ()
+    ) -> dict[str, tf.Tensor]:
+        """The exported function. `lengths` is empty, or has a tensor for each input that takes one."""
+        counts = iter(lengths)
+        clocks: list[Clock | None] = []
+        for x, tensor in zip(inputs, self.signature.inputs, strict=True):
+            count = next(counts, None) if tensor.lengths else None
+            if count is not None:  # the default is one large number for all rows
+                batch, steps = dimensions(x)[:2]
+                count = tf.minimum(count, tf.fill([batch], steps))
+            clocks.append(None if tensor.clock is None else Clock(count))
+        carry = Carry(states) if self.streaming else None
+        _, outputs = self._run(inputs, clocks, carry, self.onnx)
+        names = [*self._output_names, *(state.output for state in self.signature.states)]
+        return dict(zip(names, keras.tree.flatten(outputs) + (carry.values if carry else []), strict=True))
+
+
+def is_streaming(model: keras.Model, streaming: bool | None) -> bool:
+    """Resolve the `streaming` argument. A stateful model must not lose its state in silence."""
+    stateful = [k for k in private.all_layers(model) if isinstance(k, RECURRENT) and k.stateful]
+    if stateful and streaming is False:
+        raise ValueError(
+            f"With streaming=False, the stateful {describe(stateful[0])} would forget its state after each call. "
+            "Leave `streaming` out: `Predictor.predict` still starts each sequence afresh."
+        )
+    return bool(stateful or streaming)

@@ -1,0 +1,84 @@
+"""State that passes from one chunk of a sequence to the next."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from keras_gated.cells.recurrence import Tensors
+from keras_gated.layers.rnn import RNN
+from keras_gated.scan import masks
+from keras_gated.tensors import dimensions
+
+
+@dataclass
+class Slot:
+    """One carried tensor. It holds the value after the chunk once the model has run."""
+
+    name: str
+    value: tf.Tensor
+    is_flag: bool = False
+
+
+class Carry:
+    """Hands out the values carried into a chunk, in the order that the model asks for them.
+
+    Args:
+        given: The last chunk's `values`, or zeros for a first chunk. None stands for zeros.
+    """
+
+    def __init__(self, given: Tensors | None = None) -> None:
+        self._given = given
+        self.slots: list[Slot] = []
+
+    @property
+    def values(self) -> list[tf.Tensor]:
+        """What to carry into the next chunk."""
+        return [slot.value for slot in self.slots]
+
+    def open(self, name: str, like: tf.Tensor, is_flag: bool = False) -> Slot:
+        """The next slot, whose tensor has the shape and type of `like`."""
+        value = tf.zeros_like(like) if self._given is None else self._given[len(self.slots)]
+        if not like.shape[1:].is_fully_defined():  # a first state may have size 1 on its free axes
+            value = tf.broadcast_to(value, dimensions(like))
+        value.set_shape(like.shape)
+        if any(slot.name == name for slot in self.slots):  # a shared layer
+            name = f"{name}_{len(self.slots)}"
+        self.slots.append(Slot(name, value, is_flag))
+        return self.slots[-1]
+
+
+class Resumed:
+    """A recurrent layer's place in a `Carry`.
+
+    Attributes:
+        state: What this chunk starts from.
+        begun: Which rows have taken a step before. None if the initial state is zero, as it then
+            makes no difference.
+    """
+
+    def __init__(self, carry: Carry, layer: RNN, initial: Tensors, is_zero: bool) -> None:
+        names: Sequence[Any] = layer.cell.states if layer.native else ["output", *range(len(initial) - 1)]
+        self._layer = layer
+        self._slots = [
+            carry.open(f"{layer.name}_{n}", layer.outward(s)) for n, s in zip(names, initial, strict=True)
+        ]
+        self.state = [layer.inward(slot.value) for slot in self._slots]
+        self.begun = None
+        if not is_zero:
+            self._flag = carry.open(
+                f"{layer.name}_started", tf.zeros(dimensions(initial[0])[:1]), is_flag=True
+            )
+            self.begun = self._flag.value > 0
+            self.state = masks.hold(self.begun, self.state, initial)
+
+    def keep(self, state: Tensors, stepped: tf.Tensor | None) -> None:
+        """Store the chunk's last state. `stepped` marks the rows that had a valid step; None means all."""
+        for slot, value in zip(self._slots, state, strict=True):
+            slot.value = self._layer.outward(value)
+        if self.begun is not None:
+            flag = self._flag.value
+            self._flag.value = (
+                tf.ones_like(flag) if stepped is None else tf.cast(self.begun | stepped, flag.dtype)
+            )

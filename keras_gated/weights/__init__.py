@@ -1,0 +1,1 @@
+"""Gate orders, and converters from Keras, PyTorch and plain arrays."""

@@ -1,0 +1,42 @@
+"""Stock Keras layers and models as ours."""
+
+from typing import Any
+
+import keras
+from keras import layers
+
+from keras_gated.cells.gru import GRUCell
+from keras_gated.cells.lstm import LSTMCell
+from keras_gated.cells.simple import SimpleRNNCell
+from keras_gated.layers import named
+from keras_gated.layers.bidirectional import Bidirectional
+from keras_gated.layers.rnn import RNN
+
+_NAMES = ("SimpleRNN", "LSTM", "GRU", "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D")
+_TWINS: dict[type, Any] = {getattr(layers, name): getattr(named, name) for name in _NAMES} | {
+    layers.SimpleRNNCell: SimpleRNNCell,
+    layers.LSTMCell: LSTMCell,
+    layers.GRUCell: GRUCell,
+    layers.RNN: RNN,
+    layers.Bidirectional: Bidirectional,
+}
+
+
+def has_twin(layer: Any) -> bool:
+    """Whether we have a layer that does what this one does. A subclass may do anything else."""
+    return type(layer) in _TWINS
+
+
+def twin(layer: Any, **changes: Any) -> Any:
+    """An unbuilt layer of ours with a stock layer's configuration, or else an unbuilt copy."""
+    config = layer.get_config() | changes
+    if not has_twin(layer):
+        return type(layer).from_config(config)
+    if isinstance(layer, layers.RNN | layers.Bidirectional):
+        config["stock_masking"] = not layer.supports_masking
+    if type(layer) is layers.RNN:
+        return RNN(**config | {"cell": twin(layer.cell)})
+    if type(layer) is layers.Bidirectional:
+        halves = {"layer": twin(layer.forward_layer), "backward_layer": twin(layer.backward_layer)}
+        return Bidirectional(**config | halves)
+    return _TWINS[type(layer)].from_config(config)
