@@ -1,0 +1,94 @@
+"""File jobs: throughput, memory and start-up."""
+
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchmarks.measure import clocked, interleave, print_table
+from benchmarks.serve.servers import ask, our_server, triton_request
+from benchmarks.serve.workload import FOLDER, MAIN, Shape, assert_same, ragged
+from serving import Predictor
+from serving.atomic import replacing
+
+OUTPUT = FOLDER / "output.parquet"
+
+
+def parquet_file(count: int, width: int) -> Path:
+    """`ragged(count, width)` as pyarrow writes it by default: nested lists, Snappy, one row group."""
+    path = FOLDER / f"ragged-{count}-{width}.parquet"
+    if not path.exists():
+        records = ragged(count, width)
+        values = np.concatenate(records, axis=None)
+        steps = pa.ListArray.from_arrays(np.arange(0, len(values) + 1, width, dtype=np.int32), values)
+        column = pa.ListArray.from_arrays(np.cumsum([0, *map(len, records)], dtype=np.int32), steps)
+        with replacing(path) as draft:
+            pq.write_table(pa.table({"id": [f"{i:07}" for i in range(count)], "x": column}), draft)
+    return path
+
+
+def predict_command(shape: Shape, count: int) -> list[str | Path]:
+    source = parquet_file(count, shape.width)
+    return [sys.executable, "-m", "serving", "predict", shape.export(), source, "-o", OUTPUT, "--quiet"]
+
+
+def written() -> np.ndarray:
+    column = pq.read_table(OUTPUT).column(1).combine_chunks()
+    return column.flatten().to_numpy().reshape(len(column), -1)
+
+
+def files(shapes: tuple[Shape, ...] = (Shape("GRU", 16, 32), MAIN), count: int = 100_000) -> None:
+    rows = []
+    for shape in shapes:
+        predictor, records, results = Predictor(shape.export()), ragged(count, shape.width), {}
+        runs = {
+            "command": partial(subprocess.run, predict_command(shape, count), check=True),
+            "memory": lambda p=predictor, x=records, kept=results: kept.update(last=p.predict(x)),
+        }
+        times = interleave({name: clocked(run) for name, run in runs.items()}, rounds=2)
+        assert_same(written(), results["last"])
+        rows.append(
+            [shape, *(f"{t:.2f}" for t in times.values()), f"{times['memory'] / times['command']:.0%}"]
+        )
+    print_table(
+        f"Parquet to Parquet, {count:,} ragged sequences, seconds",
+        ["Model", "Whole command", "Predictor in memory", "Throughput kept"],
+        rows,
+    )
+
+
+def memory() -> None:
+    rows = []
+    for count in (11_000, 110_000):
+        process, peak = psutil.Popen(predict_command(MAIN, count)), 0
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, process.memory_info().rss)
+            time.sleep(0.01)
+        assert len(written()) == count
+        size = parquet_file(count, MAIN.width).stat().st_size
+        rows.append([f"{count:,}", f"{size / 1e6:,.0f}", f"{peak / 1e6:.0f}"])
+    print_table(f"Memory of a file job, {MAIN}", ["Sequences", "Input, MB", "Peak resident, MB"], rows)
+
+
+def start() -> None:
+    request = triton_request(MAIN.export(), ragged(1, MAIN.width)[0])
+
+    def first_answer() -> float:
+        begun = time.perf_counter()
+        with our_server(MAIN.export()) as server:
+            assert ask(server.port, request)[0] == 200
+            return time.perf_counter() - begun
+
+    predict = clocked(partial(subprocess.run, predict_command(MAIN, 10), check=True))
+    times = interleave(
+        {"predict, 10 sequences, to exit": predict, "serve, to the first answer": first_answer}
+    )
+    print_table("Start to first result", ["Command", "Seconds"], [[k, f"{t:.2f}"] for k, t in times.items()])
