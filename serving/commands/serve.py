@@ -51,6 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
     limits = Limits(**{name: getattr(arguments, name) for name in (*LIMITS, "stream_idle")})
     config = uvicorn.Config(
         create_app(arguments.models, limits, arguments.threads),
+        log_config=None,  # the default would close the log handlers that the process already has
         log_level="warning",
         access_log=False,
         proxy_headers=False,
@@ -60,10 +61,10 @@ def run(arguments: argparse.Namespace) -> None:
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
     server = uvicorn.Server(config)
-    # uvicorn raises the signal again after its orderly shutdown, and that is no failure.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     with _listen(arguments.host, arguments.port) as listener:
+        # uvicorn raises the signal again after its orderly shutdown, and that is no failure.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         host, port = listener.getsockname()[:2]
         names = ", ".join(Path(model).stem for model in arguments.models)
         print(f"Serving {names} at http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr)
