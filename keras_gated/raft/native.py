@@ -1,0 +1,48 @@
+"""Two operations that ONNX has as single operators, which tf2onnx would not find."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from keras_gated.export.operators import onnx_op
+
+EPSILON = 1e-5
+
+_for_onnx = contextvars.ContextVar("for_onnx", default=False)
+
+
+@contextlib.contextmanager
+def for_onnx() -> Iterator[None]:
+    """Trace the ONNX operators in place of TensorFlow's."""
+    token = _for_onnx.set(True)
+    try:
+        yield
+    finally:
+        _for_onnx.reset(token)
+
+
+def instance_norm(x: tf.Tensor) -> tf.Tensor:
+    """Normalize each channel of each image, with no scale or offset. Channels are last."""
+    if _for_onnx.get():
+        planes, ones = tf.transpose(x, [0, 3, 1, 2]), tf.ones(x.shape[-1])
+        inputs, outputs = [planes, ones, 0 * ones], [tf.TensorSpec(planes.shape)]
+        return tf.transpose(
+            onnx_op("InstanceNormalization", inputs, outputs, epsilon=EPSILON)[0], [0, 2, 3, 1]
+        )
+
+    def mean(values: tf.Tensor) -> tf.Tensor:
+        # One axis at a time: a running float32 sum over a whole large frame loses digits.
+        return tf.reduce_mean(tf.reduce_mean(values, 1, keepdims=True), 2, keepdims=True)
+
+    wide = tf.cast(x, tf.float32)
+    centred = wide - mean(wide)
+    return tf.cast(centred * tf.math.rsqrt(mean(centred * centred) + EPSILON), x.dtype)
+
+
+def take_along_rows(table: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
+    """`table[b, i, columns[b, i, j]]`."""
+    if _for_onnx.get():
+        return onnx_op("GatherElements", [table, columns], [tf.TensorSpec(columns.shape)], axis=2)[0]
+    return tf.gather(table, columns, batch_dims=2)

@@ -1,0 +1,117 @@
+"""`gated-serving flow`."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from tqdm import tqdm
+
+from serving.commands import positive
+from serving.errors import ServingError
+from serving.flow.estimator import FlowEstimator
+from serving.flow.formats import FORMATS, format_of, read_flow, write_flow
+from serving.flow.frames import Clip
+from serving.flow.scores import Scores
+
+EXAMPLE = """gated-serving flow raft.onnx frame1.png frame2.png -o flow.flo --truth true.flo
+  gated-serving flow raft.onnx clip.mp4 -o pictures/ --format colour --max-flow 20 --warm-start"""
+
+_SUFFIXES = {suffix for suffixes in FORMATS.values() for suffix in suffixes}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a RAFT exported as .onnx")
+    add("inputs", metavar="INPUT", nargs="+", help="two or more images, a folder of frames, or a video")
+    add("-o", "--output", help="a .flo, .npy, .png or .jpg file for one pair, or a folder for any number")
+    add(
+        "--format",
+        choices=list(FORMATS),
+        type=lambda name: name.replace("color", "colour"),
+        help="what to write (default: by the file's suffix, with colour for .png; flo in a folder)",
+    )
+    add("--max-flow", type=positive, metavar="PIXELS", help="motion shown in full colour (default: the most)")
+    add("--truth", help="score against this .flo, .npy or KITTI .png file, or a folder named like the output")
+    add("--iterations", type=positive, metavar="N", help="updates for each pair (default: the model's, 12)")
+    add("--warm-start", action="store_true", help="start each pair from the flow of the one before")
+    add("--threads", type=positive, metavar="N", help="cores to use (default: all)")
+    add("-q", "--quiet", action="store_true", help="print no progress bar or summary")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if not arguments.output and not arguments.truth:
+        raise ServingError("Give -o to write the flow, --truth to score it, or both.")
+    estimator = FlowEstimator(arguments.model, threads=arguments.threads)
+    clip = Clip.open(arguments.inputs)
+    truths = _truths(Path(arguments.truth), clip) if arguments.truth else {}
+    target = _Target(arguments.output, arguments.format, clip, truths) if arguments.output else None
+    flows = estimator.track(clip, arguments.iterations, arguments.warm_start)
+    scores, done = Scores(), 0
+    with tqdm(total=max(clip.count - 1, 0), unit="pair", disable=arguments.quiet or None) as progress:
+        try:
+            for flow in flows:
+                name = clip.name(done)
+                if target:
+                    write_flow(target.path(name), flow, target.format, arguments.max_flow)
+                if name in truths:
+                    scores.add(flow, read_flow(truths[name]))
+                done += 1
+                progress.update()
+        except ServingError as error:
+            raise ServingError(f"In the pair that starts at frame {clip.name(done)}: {error}") from error
+    if not done:
+        raise ServingError(f"{clip.files[0]} has fewer than two frames that can be decoded.")
+    if done + 1 < clip.count:
+        print(f"The video claims {clip.count:,} frames, but only {done + 1:,} decode.", file=sys.stderr)
+    if target and not arguments.quiet:
+        print(f"Wrote the flow of {_pairs(done)} to {arguments.output}.", file=sys.stderr)
+    if scores.errors:
+        print(
+            f"End-point error {scores.end_point_error:.4f} px, outliers {scores.outlier_rate:.2%}, "
+            f"over {len(scores.errors):,} of {_pairs(done)}"
+        )
+
+
+def _pairs(count: int) -> str:
+    return f"{count:,} pair{'s' * (count != 1)}"
+
+
+def _truths(path: Path, clip: Clip) -> dict[str, Path]:
+    """The file of true flow for each pair that has one, by the pair's name."""
+    if not path.is_dir():
+        if clip.count != 2:
+            raise ServingError(f"For several pairs, --truth must be a folder, and {path} is not one.")
+        read_flow(path)  # fails now, and not after the work
+        return {clip.name(0): path}
+    frames = {file.resolve() for file in clip.files}
+    truths = {
+        file.stem: file
+        for suffix in (".png", ".npy", ".flo")
+        for file in path.iterdir()
+        if file.suffix.lower() == suffix and file.resolve() not in frames
+    }
+    if not any(clip.name(index) in truths for index in range(max(1, clip.count - 1))):
+        raise ServingError(f"No file in {path} is named for a pair's first frame, like {clip.name(0)}.flo.")
+    return truths
+
+
+class _Target:
+    """Where each pair's result goes. Refuses a place where it could replace a frame or the truth."""
+
+    def __init__(self, output: str, format: str | None, clip: Clip, truths: dict[str, Path]) -> None:
+        self._output = path = Path(output)
+        self._is_folder = path.is_dir() or output.endswith(("/", os.sep)) or not path.suffix
+        if not self._is_folder and clip.count != 2:
+            if path.suffix.lower() in _SUFFIXES:
+                raise ServingError(f"Each pair gets its own file, so -o must be a folder, not {path}.")
+            self._is_folder = True
+        self.format = (format or "flo") if self._is_folder else format_of(path, format)
+        written = path.resolve()
+        suffix = FORMATS[self.format][0]
+        for file in map(Path.resolve, (*clip.files, *truths.values())):
+            if file == written or (file.parent == written and file.suffix.lower() == suffix):
+                raise ServingError(f"Writing to {path} could replace the input {file}. Choose another place.")
+
+    def path(self, name: str) -> Path:
+        return self._output / (name + FORMATS[self.format][0]) if self._is_folder else self._output

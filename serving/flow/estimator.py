@@ -1,0 +1,125 @@
+"""`FlowEstimator`."""
+
+import os
+from collections.abc import Iterable, Iterator
+from numbers import Integral
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from numpy.typing import ArrayLike
+
+from serving.errors import ModelError, ServingError
+from serving.flow.extras import library
+from serving.flow.frames import Frame, to_rgb
+from serving.flow.signature import CELL, FlowSignature, check_sizes
+from serving.model import usable_cores
+
+
+class FlowEstimator:
+    """Optical flow from an exported RAFT. Safe to call from several threads.
+
+    Args:
+        path: The .onnx file.
+        threads: The cores to use. By default, all.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, threads: int | None = None) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = usable_cores() if threads is None else _count("threads", threads)
+        options.log_severity_level = 4
+        options.enable_mem_pattern = False  # it would reserve all the working memory a second time
+        try:
+            content = Path(path).read_bytes()
+            self._session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        except Exception as error:  # onnxruntime's errors share no narrower base
+            cause = error.strerror if isinstance(error, OSError) else "it is damaged or not an ONNX file"
+            raise ModelError(f"Cannot load {path}: {cause}. Give a RAFT exported as .onnx.") from error
+        try:
+            self.signature = FlowSignature.from_metadata(self._session.get_modelmeta().custom_metadata_map)
+        except ValueError as error:
+            raise ModelError(f"Cannot load {path}: {error}") from error
+
+    def estimate(
+        self,
+        frame1: Frame,
+        frame2: Frame,
+        iterations: int | None = None,
+        initial_flow: ArrayLike | None = None,
+    ) -> np.ndarray:
+        """Return each pixel's (x, y) motion from `frame1` to `frame2`, as (height, width, 2).
+
+        Args:
+            frame1, frame2: Image files, or arrays with channels last: grey, RGB, or either with alpha,
+                which is ignored. uint16 runs to 65535 and every other type to 255. Batches of shape
+                (batch, height, width, channels) give a batch of flows.
+            iterations: The number of updates. By default the exported model's, usually 12.
+            initial_flow: Where to start instead of zero, in cells of 8 pixels, with the shape
+                (ceil(height / 8), ceil(width / 8), 2).
+        """
+        settings = self._settings(iterations)
+        if isinstance(frame1, str | os.PathLike) or np.ndim(frame1) != 4:
+            return self._run(to_rgb(frame1), to_rgb(frame2), initial_flow, settings)[0][0]
+        firsts, seconds = np.asarray(frame1), np.asarray(frame2)
+        starts = [None] * len(firsts) if initial_flow is None else list(np.asarray(initial_flow))
+        if seconds.ndim != 4 or not len(firsts) == len(seconds) == len(starts):
+            raise ServingError(
+                f"A batch of {len(firsts)} first frames needs as many second frames and initial flows."
+            )
+        flows = np.empty((*firsts.shape[:3], 2), np.float32)
+        for index, start in enumerate(starts):  # a pair fills the cores, so a batch would only take memory
+            flows[index] = self.estimate(firsts[index], seconds[index], iterations, start)
+        return flows
+
+    def track(
+        self, frames: Iterable[Frame], iterations: int | None = None, warm_start: bool = False
+    ) -> Iterator[np.ndarray]:
+        """Yield the flow from each frame of a video to the next, encoding each frame once.
+
+        With `warm_start`, a pair starts from the last pair's flow, carried along itself, instead of zero.
+        """
+        feed = self._settings(iterations)
+        first, coarse = None, None
+        for second in map(to_rgb, frames):
+            if first is not None:
+                start = carry_forward(coarse[0]) if warm_start and coarse is not None else None
+                flow, coarse, feed["features1"] = self._run(first, second, start, feed)
+                yield flow[0]
+            first = second.copy()  # a camera may reuse its buffer
+
+    def _settings(self, iterations: int | None) -> dict[str, np.ndarray]:
+        count = self.signature.iterations if iterations is None else _count("iterations", iterations)
+        return {"iterations": np.array(count, np.int64)}
+
+    def _run(
+        self, first: np.ndarray, second: np.ndarray, start: ArrayLike | None, feed: dict[str, np.ndarray]
+    ) -> list[np.ndarray]:
+        check_sizes((1, *first.shape[:2]), (1, *second.shape[:2]))
+        feed = feed | {"frame1": first[None], "frame2": second[None]}
+        if start is not None:
+            start, grid = np.asarray(start, np.float32), (*(-(-side // CELL) for side in first.shape[:2]), 2)
+            if start.shape != grid or not np.isfinite(start).all():
+                raise ServingError(
+                    f"initial_flow is at 1/{CELL} resolution, so it must hold finite values in the shape "
+                    f"{grid}. Received the shape {start.shape}."
+                )
+            feed["initial_flow"] = start[None]
+        return self._session.run(["flow", "coarse_flow", "features2"], feed)
+
+
+def _count(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise ServingError(f"{name} must be a whole number of 1 or more, not {value!r}.")
+    return int(value)
+
+
+def carry_forward(flow: np.ndarray) -> np.ndarray:
+    """Move each vector to where it points, and give each cell the nearest one that stayed in the frame."""
+    height, width, _ = flow.shape
+    cells = np.stack(np.meshgrid(np.arange(width), np.arange(height)), -1)
+    ends = cells + flow
+    inside = ((ends > 0) & (ends < (width, height))).all(-1)
+    if not inside.any():
+        return np.zeros_like(flow)
+    _, nearest = library("scipy.spatial").KDTree(ends[inside]).query(cells)
+    return flow[inside][nearest]
