@@ -1,12 +1,17 @@
 """Gated recurrent layers for Keras 3 on TensorFlow."""
 
-from keras_gated.cells.base import Cell
-from keras_gated.cells.conv import ConvGRUCell, ConvLSTMCell, Convolutional, SepConvGRUCell
-from keras_gated.cells.gru import GRUCell
-from keras_gated.cells.lstm import LSTMCell
-from keras_gated.cells.simple import SimpleRNNCell
-from keras_gated.export.onnx_file import export_onnx
-from keras_gated.export.saved_model import export_saved_model
-from keras_gated.layers.bidirectional import Bidirectional
-from keras_gated.layers.named import *
-from keras_gated.layers.rnn import RNN
+import importlib.util
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+# The command line must answer `--help`, and quieten TensorFlow, before TensorFlow is imported.
+if TYPE_CHECKING or Path(next(iter(sys.argv), "")).stem != "keras-gated":
+    from keras_gated.api import *  # noqa: F403
+    from keras_gated.api import __all__ as __all__
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name.startswith("_") or importlib.util.find_spec(f"{__name__}.{name}"):
+            raise AttributeError(name)
+        return getattr(importlib.import_module("keras_gated.api"), name)

@@ -63,3 +63,21 @@ def declared_inputs(model: keras.Model) -> list[Any]:
 def policy_change(layer: keras.Layer, policy: keras.DTypePolicy) -> tuple[Any, str, Any]:
     """The object, attribute and value that give a built layer another dtype policy."""
     return layer, "_dtype_policy", policy
+
+
+def with_logits_of(probabilities: tf.Tensor, chosen: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    """Let a selection from a softmax or sigmoid keep the logits that Keras's cross-entropies prefer."""
+    if hasattr(probabilities, "_keras_logits"):
+        chosen._keras_logits = tf.gather_nd(probabilities._keras_logits, places)
+    return chosen
+
+
+def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, weight: Any, training: bool) -> tf.Tensor:
+    """`model.compute_loss`, whether or not an override of it takes `training`."""
+    return model._compute_loss(x, y, y_pred, weight, training)
+
+
+def build_metrics(model: keras.Model, y: Any, y_pred: Any) -> None:
+    """Make the variables of a model's compiled metrics."""
+    if model._compile_metrics is not None and not model._compile_metrics.built:
+        model._compile_metrics.build(y, y_pred)

@@ -16,6 +16,11 @@ class MismatchError(ValueError):
     """Two versions of a model gave different results."""
 
 
+def tolerance(model: keras.Model) -> float:
+    """How far two computations of a model may differ, by its least precise layer."""
+    return max(TOLERANCE.get(layer.compute_dtype, 0) for layer in private.all_layers(model))
+
+
 def input_specs(model: keras.Model, example: Any = None) -> Any:
     """The model's inputs, as nested `tf.TensorSpec`s with a free batch axis.
 

@@ -38,9 +38,10 @@ class Recurrence:
     variant: Hashable = None
     cache: dict[Any, Any] = field(default_factory=dict)
 
-    def project(self) -> list[tf.Tensor]:
-        """Project the inputs of a single step."""
-        return [x if feed is None else feed(x) for x, feed in zip(self.inputs, self.feeds, strict=True)]
+    def project(self, t: int | None = None) -> list[tf.Tensor]:
+        """Project step `t` of the inputs, or the inputs of a single step."""
+        pairs = zip(self.inputs if t is None else [x[:, t] for x in self.inputs], self.feeds, strict=True)
+        return [x if feed is None else feed(tf.cast(x, feed.kernel.dtype)) for x, feed in pairs]
 
     def advance(self, projected: Tensors, state: Tensors) -> tuple[list[tf.Tensor], dict[str, tf.Tensor]]:
         """Take one step."""

@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras_gated.cells.recurrence import Tensors
 from keras_gated.export import native
 from keras_gated.layers.rnn import RNN
-from keras_gated.tensors import dimensions, fold, unfold
+from keras_gated.tensors import dimensions
 from keras_gated.timeline.carry import Carry, Resumed
 from keras_gated.timeline.padded import PaddedCall, without_padding
 
@@ -60,13 +60,7 @@ class ExportedCall(PaddedCall):
             self.vocabularies[tokens.ref()] = min(
                 layer.input_dim, self.vocabularies.get(tokens.ref(), layer.input_dim)
             )
-        if type(layer) is keras.layers.TimeDistributed:  # one call for all steps, where Keras loops
-            mask = kwargs.get("mask")
-            takes_mask = (
-                mask is not None and len(mask.shape) > 2 and isinstance(layer.layer, keras.layers.RNN)
-            )
-            return unfold(layer.layer(fold(args[0]), **{"mask": fold(mask)} if takes_mask else {}), args[0])
-        return call(*args, **kwargs)
+        return super().run_other(layer, call, *args, **kwargs)
 
     def run_recurrent(
         self,

@@ -33,6 +33,8 @@ def export_onnx(
     """
     if Path(path).is_dir():
         raise ValueError(f"{path} is a folder. Give the name of a file, such as model.onnx.")
+    if hasattr(model, "write_onnx"):  # RAFT, which is no sequence model
+        return model.write_onnx(path)
     streaming = is_streaming(model, streaming)
     with for_inference(model):
         traced = Traced(model, example, streaming, onnx=True)

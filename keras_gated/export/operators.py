@@ -9,11 +9,9 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import serving  # noqa: F401  # isort: skip  # turns telemetry off before onnxruntime loads
+import numpy as np
 import onnx
-import onnxruntime
 import tensorflow as tf
-import tf2onnx
 
 OPSET = 18
 _PREFIX = "keras_gated:"
@@ -74,6 +72,8 @@ def to_onnx(
     function: Callable[..., dict[str, tf.Tensor]], inputs: Sequence[tf.TensorSpec]
 ) -> onnx.ModelProto:
     """Convert a function from named tensors to a dict of tensors, keeping both sets of names."""
+    import tf2onnx  # slow to import, and most programs never export
+
     names: list[str] = []
 
     def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
@@ -87,13 +87,18 @@ def to_onnx(
     log.addHandler(errors)
     try:
         anonymous = [tf.TensorSpec(spec.shape, spec.dtype, f"input_{i}") for i, spec in enumerate(inputs)]
-        traced = tf.function(flat, autograph=False)
+        traced = tf.function(flat, anonymous, autograph=False)
         model, _ = tf2onnx.convert.from_function(traced, anonymous, opset=OPSET, custom_op_handlers=handlers)
     finally:
         log.removeHandler(errors)
         log.propagate = propagate
     if errors.messages:
         raise ValueError(f"The model has an operation that ONNX cannot express: {errors.messages[0]}")
+    # tf2onnx makes an input of each constant that the function closes over, such as a Normalization's mean.
+    captured = {inner.name: outer for outer, inner in traced.get_concrete_function().graph.captures}
+    for value in model.graph.input[len(inputs) :]:
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(captured[value.name]), value.name))
+    del model.graph.input[len(inputs) :]
     old = [value.name for value in (*model.graph.input, *model.graph.output)]
     new = [*(spec.name for spec in inputs), *names]
     _rename(model.graph, {name: f"{name}:inner" for name in new} | dict(zip(old, new, strict=True)))
@@ -111,8 +116,11 @@ def _rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:
                 _rename(attribute.g, names)
 
 
-def load_session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
+def load_session(model: onnx.ModelProto) -> Any:
     """A plain onnxruntime session, in which to check a converted model."""
+    import serving  # noqa: F401, I001  (turns telemetry off before onnxruntime loads)
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3  # it warns of every input that has a default
     try:

@@ -29,6 +29,8 @@ def export_saved_model(
     folder = Path(path)
     if folder.exists() and not (folder.is_dir() and {p.name for p in folder.iterdir()} <= _CONTENTS):
         raise ValueError(f"{path} holds something other than a SavedModel. Choose a new folder.")
+    if hasattr(model, "write_saved_model"):  # RAFT, which is no sequence model
+        return model.write_saved_model(path)
     streaming = is_streaming(model, streaming)
     with for_inference(model), replacing(path) as draft:
         traced = Traced(model, example, streaming, onnx=False)

@@ -1,6 +1,7 @@
 """What both exporters share: a model as one function of named tensors, and its `Signature`."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,6 +17,8 @@ from keras_gated.timeline.carry import Carry
 from keras_gated.timeline.intercept import intercepted, overridden
 from keras_gated.timeline.labels import Clock, Kind
 from keras_gated.timeline.padded import RECURRENT, describe
+from keras_gated.timeline.rehearsal import inputs_read, rehearse
+from keras_gated.timeline.stock import time_distributed
 from keras_gated.weights import stock
 from serving.signature import Signature, State, Tensor
 
@@ -27,6 +30,8 @@ def for_inference(model: keras.Model) -> Iterator[None]:
     changes: list[tuple[Any, str, Any]] = [(k, "stateful", False) for k in layers if isinstance(k, RECURRENT)]
     changes += [(k, "unroll", False) for k in layers if isinstance(k, keras.layers.RNN)]
     changes += [(k, "use_cudnn", False) for k in layers if hasattr(k, "use_cudnn")]
+    distributed = [k for k in layers if type(k) is keras.layers.TimeDistributed]
+    changes += [(k, "call", functools.partial(time_distributed, k)) for k in distributed]
     single = keras.DTypePolicy("float32")
     changes += [private.policy_change(k, single) for k in layers if k.dtype_policy.name.startswith("mixed")]
     with overridden(changes), portable():
@@ -91,36 +96,22 @@ class Traced:
 
     def keras_call(self, *inputs: tf.Tensor) -> Any:
         """The model as Keras runs it."""
-        return self.model(keras.tree.pack_sequence_as(self.input_structure, inputs))
+        return self.model(self._nested(inputs))
 
-    def _run(
-        self, inputs: Sequence[tf.Tensor], clocks: Sequence[Clock | None], carry: Any, onnx: bool
-    ) -> Any:
-        call = ExportedCall(self.model, carry, self._twins, onnx)
-        return call, call(keras.tree.pack_sequence_as(self.input_structure, inputs), clocks, training=False)
+    def _new_call(self, carry: Carry | None = None) -> ExportedCall:
+        return ExportedCall(self.model, carry, self._twins, self.onnx)
 
-    def _rehearse(self, specs: Sequence[tf.TensorSpec], clocks: Any, carry: Carry | None = None) -> Any:
-        """Trace the model, and return the call, its inputs and its outputs."""
-        found: list[Any] = []
-
-        def trace(*inputs: tf.Tensor) -> None:
-            call, outputs = self._run(inputs, clocks, carry, self.onnx)
-            found[:] = call, inputs, outputs
-
-        tf.function(trace, autograph=False).get_concrete_function(*specs)
-        return found
+    def _nested(self, flat: Sequence[Any]) -> Any:
+        return keras.tree.pack_sequence_as(self.input_structure, flat)
 
     def _find_time_axes(self) -> list[bool]:
         """For each input, whether its axis 1 is time: free, or fixed although the model takes any length."""
-        clocks = [Clock(None) if spec.shape.rank > 1 else None for spec in self.specs]
-        call, _, _ = self._rehearse(self.specs, clocks)
-        read, initial = ({clock.root for clock in group} for group in (call.recurrent, call.initial))
+        read, initial = inputs_read(self._new_call, self.input_structure)
         free, likely = [], []
-        for clock, spec in zip(clocks, self.specs, strict=True):
-            is_read = clock is not None and clock.root in read
-            is_state = clock is None or (clock.root in initial and not is_read)
-            free.append(not is_state and spec.shape[1] is None)
-            likely.append(is_read or free[-1] or (not read and not is_state and spec.shape.rank > 2))
+        for spec, is_read, is_initial in zip(self.specs, read, initial, strict=True):
+            possible = spec.shape.rank > 1 and (is_read or not is_initial)
+            free.append(possible and spec.shape[1] is None)
+            likely.append(is_read or free[-1] or (possible and not any(read) and spec.shape.rank > 2))
         if likely != free and not self._takes_other_lengths(likely):
             return free
         return likely
@@ -141,7 +132,7 @@ class Traced:
     def _describe(self) -> None:
         clocks = [Clock(None) if timed else None for timed in self.timed]
         carry = Carry() if self.streaming else None
-        call, inputs, outputs = self._rehearse(self.specs, clocks, carry)
+        call, inputs, outputs = rehearse(lambda: self._new_call(carry), self._nested(self.specs), clocks)
         if carry is not None and call.looks_ahead:
             raise ValueError(
                 f"The model cannot stream, because {call.looks_ahead}. Export it with streaming=False."
@@ -219,7 +210,7 @@ class Traced:
                 count = tf.minimum(count, tf.fill([batch], steps))
             clocks.append(None if tensor.clock is None else Clock(count))
         carry = Carry(states) if self.streaming else None
-        _, outputs = self._run(inputs, clocks, carry, self.onnx)
+        outputs = self._new_call(carry)(self._nested(inputs), clocks, training=False)
         names = [*self._output_names, *(state.output for state in self.signature.states)]
         return dict(zip(names, keras.tree.flatten(outputs) + (carry.values if carry else []), strict=True))
 

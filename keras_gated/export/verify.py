@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import private, probes
+from keras_gated import probes
 from keras_gated.export.traced import Traced
 from keras_gated.probes import MismatchError, check_same
 
@@ -28,8 +28,7 @@ class Checker:
     def __init__(self, traced: Traced, run: Runner, example: Any) -> None:
         self.traced, self.signature, self._run = traced, traced.signature, run
         self._keras = tf.function(traced.keras_call, input_signature=traced.specs, autograph=False)
-        dtypes = {layer.compute_dtype for layer in private.all_layers(traced.model)}
-        self.tolerance = max(probes.TOLERANCE.get(dtype, 0) for dtype in dtypes)
+        self.tolerance = probes.tolerance(traced.model)
         self.worst = 0.0
         self._random = np.random.default_rng(0)
         given = [] if example is None else keras.tree.flatten(example)

@@ -200,3 +200,10 @@ class RNN(keras.layers.RNN):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | ({"stock_masking": True} if self.stock_masking else {})
+
+
+def reset_states(model: keras.Layer) -> None:
+    """Reset every stateful recurrent layer in a model, ours or stock."""
+    for layer in private.all_layers(model):
+        if isinstance(layer, keras.layers.RNN) and layer.stateful:
+            layer.reset_state()

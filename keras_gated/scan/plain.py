@@ -1,6 +1,5 @@
 """The loop in ordinary TensorFlow operations: for export, second derivatives and foreign cells."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -24,13 +23,12 @@ def scan_plain(
     *,
     reverse: bool,
     sequences: bool,
-    collect: Sequence[str] = (),
 ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
     """Run a recurrence.
 
     Returns:
-        Tensors with a value for each step, in the order of processing (the output if `sequences`, then
-        the step's values named in `collect`), and the final state.
+        The first state after each step, in the order of processing (a list of one if `sequences`, else
+        empty), and the last state.
     """
     inputs = [swap(x) for x in recurrence.inputs]
     valid = None if mask is None else swap(mask)
@@ -50,15 +48,12 @@ def scan_plain(
         keep = None if valid is None else tf.gather(valid, at)
         xs = [reader.read(at) for reader in readers]
         xs = [x if feed is None else feed_rows(x, feed, keep) for x, feed in zip(xs, feeds, strict=True)]
-        new, values = recurrence.advance(xs, old)
-        new = masks.hold(keep, new, old)
+        new = masks.hold(keep, recurrence.advance(xs, old)[0], old)
         for after, before in zip(new, old, strict=True):
             after.set_shape(before.shape)
-        wanted = new[: int(sequences)] + [values[name] for name in collect]
-        return t + 1, new, [array.write(t, value) for array, value in zip(arrays, wanted, strict=True)]
+        return t + 1, new, [array.write(t, new[0]) for array in arrays]
 
-    shapes = [state[0].shape] * sequences + [None] * len(collect)
-    arrays = [tf.TensorArray(state[0].dtype, steps, element_shape=shape) for shape in shapes]
+    arrays = [tf.TensorArray(state[0].dtype, steps, element_shape=state[0].shape)] if sequences else []
     _, final, arrays = tf.while_loop(
         lambda t, *_: t < steps, body, (tf.constant(0), list(state), arrays), maximum_iterations=steps
     )

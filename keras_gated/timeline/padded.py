@@ -205,6 +205,8 @@ class PaddedCall:
 
     def run_other(self, layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run a layer that is not recurrent."""
+        if type(layer) is keras.layers.TimeDistributed:
+            return stock.time_distributed(layer, *args, **kwargs)
         return call(*args, **kwargs)
 
     def run_recurrent(

@@ -1,9 +1,13 @@
 """What stock Keras layers do along the time axis. Types are exact: a subclass may do anything."""
 
+import inspect
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras import layers
+
+from keras_gated.tensors import fold, unfold
 
 _EACH_VALUE = {
     *(layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU, layers.Identity, layers.Rescaling),
@@ -55,3 +59,14 @@ def pooling(layer: Any) -> str | None:
     """ "average" or "max" for a layer that pools over all steps."""
     kind = {layers.GlobalAveragePooling1D: "average", layers.GlobalMaxPooling1D: "max"}.get(type(layer))
     return kind if kind and layer.data_format == "channels_last" else None
+
+
+def time_distributed(layer: Any, inputs: tf.Tensor, training: Any = None, mask: Any = None) -> tf.Tensor:
+    """`TimeDistributed.call`, in one call for all steps.
+
+    Where the number of steps is unknown, Keras 3.16's own returns as many steps as there are rows.
+    """
+    takes = inspect.signature(layer.layer.call).parameters
+    options = {"training": training, "mask": None if mask is None else fold(mask)}
+    given = {name: value for name, value in options.items() if name in takes and value is not None}
+    return unfold(layer.layer.call(fold(inputs), **given), inputs)

@@ -1,0 +1,37 @@
+"""The public names. Importing them also registers the layers, which loading a .keras file needs."""
+
+from keras_gated import datasets, plots
+from keras_gated.cells.base import Cell
+from keras_gated.cells.conv import ConvGRUCell, ConvLSTMCell, Convolutional, SepConvGRUCell
+from keras_gated.cells.gru import GRUCell
+from keras_gated.cells.lstm import LSTMCell
+from keras_gated.cells.simple import SimpleRNNCell
+from keras_gated.export.onnx_file import export_onnx
+from keras_gated.export.saved_model import export_saved_model
+from keras_gated.insight.trace import gradient_flow, trace
+from keras_gated.layers.bidirectional import Bidirectional
+from keras_gated.layers.named import (
+    GRU,
+    LSTM,
+    ConvGRU1D,
+    ConvGRU2D,
+    ConvGRU3D,
+    ConvLSTM1D,
+    ConvLSTM2D,
+    ConvLSTM3D,
+    SepConvGRU2D,
+    SimpleRNN,
+)
+from keras_gated.layers.rnn import RNN, reset_states
+from keras_gated.training.trainer import Trainer
+from keras_gated.weights.arrays import load_arrays
+from keras_gated.weights.convert import convert
+from keras_gated.weights.pytorch import load_torch_weights
+
+__all__ = [
+    "GRU", "LSTM", "RNN", "Bidirectional", "Cell", "ConvGRU1D", "ConvGRU2D", "ConvGRU3D", "ConvGRUCell",
+    "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D", "ConvLSTMCell", "Convolutional", "GRUCell", "LSTMCell",
+    "SepConvGRU2D", "SepConvGRUCell", "SimpleRNN", "SimpleRNNCell", "Trainer", "convert", "datasets",
+    "export_onnx", "export_saved_model", "gradient_flow", "load_arrays", "load_torch_weights", "plots",
+    "reset_states", "trace",
+]  # fmt: skip

@@ -1,0 +1,92 @@
+"""The `keras-gated` command."""
+
+import argparse
+import importlib
+import importlib.metadata
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+CHECKPOINTS = (".pth", ".pt", ".npz", ".safetensors")
+
+
+def _parser() -> argparse.ArgumentParser:
+    def described(summary: str, example: str) -> dict[str, Any]:
+        layout = argparse.RawDescriptionHelpFormatter
+        return {"description": summary, "epilog": f"example:\n  keras-gated {example}", "formatter_class": layout}
+
+    parser = argparse.ArgumentParser("keras-gated", **described("Export and try gated recurrent models.", "demo"))
+    parser.add_argument("--version", action="version", version=f"%(prog)s {importlib.metadata.version('keras-gated')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    summary = "Train, export and serve a speaker classifier."
+    demo = commands.add_parser("demo", help=summary, **described(summary, "demo -o demo-output"))
+    demo.add_argument("-o", "--output", type=Path, default=Path("demo-output"), help="the folder for its files")
+    demo.set_defaults(run=_demo)
+
+    summary = "Export a saved model, checked against Keras."
+    export = commands.add_parser("export", help=summary, **described(summary, "export model.keras -o model.onnx"))
+    export.add_argument("model", type=Path, help="a .keras file, with our layers or stock ones; or a RAFT checkpoint")
+    export.add_argument("-o", "--output", type=Path, required=True, help="a .onnx file, or a folder for a SavedModel")
+    export.add_argument("--streaming", action="store_true", default=None, help="make the states inputs and outputs")
+    export.add_argument(
+        "--import",
+        dest="modules",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="import a module first, such as the one that registers your own cell",
+    )
+    export.set_defaults(run=_export)
+    return parser
+
+
+def _demo(arguments: argparse.Namespace) -> None:
+    from keras_gated.demo import run
+
+    run(arguments.output)
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    if not arguments.model.is_file():
+        raise ValueError(f"There is no file {arguments.model}. Save one with `model.save('model.keras')`.")
+    import keras
+
+    from keras_gated import api
+
+    sys.path.insert(0, os.getcwd())
+    for module in arguments.modules:
+        importlib.import_module(module)
+    if arguments.model.suffix.lower() in CHECKPOINTS:
+        model = api.RAFT.from_checkpoint(arguments.model)
+    else:
+        try:
+            model = keras.saving.load_model(arguments.model, compile=False)
+        except Exception as error:  # a damaged archive raises errors of many kinds
+            cause = str(error).rpartition("Exception encountered: ")[2].split("Full object config")[0].strip()
+            raise ValueError(
+                f"Keras cannot load {arguments.model}: {cause}\n"
+                "If the model has classes of your own, name their module with --import."
+            ) from error
+    export = api.export_onnx if arguments.output.suffix.lower() == ".onnx" else api.export_saved_model
+    print(export(model, arguments.output, streaming=arguments.streaming))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit code: 1 for a failure, 2 for a wrong usage."""
+    arguments = _parser().parse_args(argv)
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="keras|tensorflow")
+            arguments.run(arguments)
+    except (ValueError, OSError, ImportError) as error:
+        print(f"keras-gated: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("keras-gated: interrupted.", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,39 @@
+"""Traces of a model that are never run, made to learn how it treats its inputs' steps."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+
+from keras_gated.scan.fast import portable
+from keras_gated.timeline.labels import Clock
+from keras_gated.timeline.padded import PaddedCall
+
+Call = TypeVar("Call", bound=PaddedCall)
+
+
+def rehearse(
+    new_call: Callable[[], Call], specs: Any, clocks: Sequence[Clock | None], training: bool = False
+) -> tuple[Call, list[tf.Tensor], Any]:
+    """Trace a model on nested specs. Return the call, its flat inputs and its outputs."""
+    found: list[Any] = []
+
+    def trace(*inputs: tf.Tensor) -> None:
+        call = new_call()
+        found[:] = call, list(inputs), call(keras.tree.pack_sequence_as(specs, inputs), clocks, training)
+
+    with portable():
+        tf.function(trace, autograph=False).get_concrete_function(*keras.tree.flatten(specs))
+    return found[0], found[1], found[2]
+
+
+def inputs_read(new_call: Callable[[], PaddedCall], specs: Any) -> tuple[list[bool], list[bool]]:
+    """For each input, whether a recurrent layer steps along its axis 1, and whether one starts from it."""
+    clocks = [Clock(None) if spec.shape.rank > 1 else None for spec in keras.tree.flatten(specs)]
+    call, _, _ = rehearse(new_call, specs, clocks)
+
+    def among(group: Sequence[Clock]) -> list[bool]:
+        return [clock is not None and any(clock.root is other.root for other in group) for clock in clocks]
+
+    return among(call.recurrent), among(call.initial)

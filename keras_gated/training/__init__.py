@@ -1,0 +1,1 @@
+"""The GradientTape trainer, and batching by length."""

@@ -1,0 +1,86 @@
+"""Arrays and lists of sequences as batches of similar lengths."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+
+class Column:
+    """One input, target or weight of every record.
+
+    Attributes:
+        shapes: Each record's shape, as the rows of an array.
+        spec: That of a batch. An axis is free where records differ.
+    """
+
+    def __init__(self, values: Any, name: str, floats: str) -> None:
+        self.name = name
+        if isinstance(values, tf.RaggedTensor):
+            values = [row.to_tensor() if isinstance(row, tf.RaggedTensor) else row for row in values]
+        if hasattr(values, "shape") and np.asarray(values).dtype != object:
+            self._block: np.ndarray | None = np.asarray(values)
+            shapes = np.broadcast_to(np.array(self._block.shape[1:], int), (len(values), self._block.ndim - 1))
+            dtype = self._block.dtype
+        else:
+            self._block, self._rows = None, [np.asarray(row) for row in values]
+            odd = next((i for i, row in enumerate(self._rows) if row.ndim != self._rows[0].ndim), None)
+            if odd is not None:
+                shapes = self._rows[odd].shape, self._rows[0].shape
+                raise ValueError(f"Record {odd} of {name} has the shape {shapes[0]}, but record 0 has {shapes[1]}.")
+            shapes = np.array([row.shape for row in self._rows], int)
+            dtype = np.result_type(*{row.dtype for row in self._rows} or [float])
+        if not len(shapes):
+            raise ValueError(f"{name} has no records.")
+        if dtype.kind not in "biuf":
+            raise ValueError(f"{name} must hold numbers, but has the type {dtype}. Encode text as integers first.")
+        self.shapes = np.asarray(shapes)
+        if not self.shapes.all():
+            raise ValueError(f"Record {np.argmin(self.shapes.all(axis=1))} of {name} is empty. Remove it.")
+        self.dtype = np.dtype(floats) if dtype.kind == "f" else dtype
+        sizes = [int(axis[0]) if (axis == axis[0]).all() else None for axis in self.shapes.T]
+        self.spec = tf.TensorSpec([None, *sizes], self.dtype)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether the records differ in their number of steps."""
+        return bool(self.spec.shape[1:2].as_list() == [None])
+
+    def take(self, records: np.ndarray) -> np.ndarray:
+        """A batch, padded at the end with zeros."""
+        if self._block is not None:
+            return self._block[records].astype(self.dtype, copy=False)
+        if not self.is_ragged:
+            return np.array([self._rows[record] for record in records], self.dtype)
+        batch = np.zeros((len(records), *self.shapes[records].max(axis=0)), self.dtype)
+        for row, record in zip(batch, records, strict=True):
+            row[: len(self._rows[record])] = self._rows[record]
+        return batch
+
+
+def plan_batches(
+    fixed: np.ndarray, lengths: np.ndarray | None, size: int, random: np.random.Generator | None
+) -> Sequence[np.ndarray]:
+    """Divide the records among batches.
+
+    Args:
+        fixed: For each record, the sizes that must be equal within a batch.
+        lengths: Each record's steps, which should be close within a batch; None if all are equal.
+        size: The most records in a batch.
+        random: Shuffles, if given. Lengths are blurred a little, so that batches differ between epochs.
+    """
+    order = np.arange(len(fixed)) if random is None else random.permutation(len(fixed))
+    if lengths is not None:
+        blur = 1 if random is None else random.uniform(1, 1.1, len(order))
+        order = order[np.argsort(lengths[order] * blur, kind="stable")]
+    groups = [order]
+    if (fixed != fixed[0]).any():
+        kinds = np.unique(fixed, axis=0, return_inverse=True)[1].ravel()
+        order = order[np.argsort(kinds[order], kind="stable")]
+        groups = np.split(order, np.cumsum(np.bincount(kinds))[:-1])
+    batches = [group[start : start + size] for group in groups for start in range(0, len(group), size)]
+    return batches if random is None else [batches[i] for i in random.permutation(len(batches))]

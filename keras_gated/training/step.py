@@ -1,0 +1,149 @@
+"""One compiled step of training or evaluation, on every replica of a `tf.distribute` strategy."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_gated import private
+from keras_gated.cells.recurrence import Tensors
+from keras_gated.scan import nests
+from keras_gated.training import objective
+from keras_gated.training.data import Batch, Layout
+from keras_gated.training.objective import Scored, Window
+
+
+class Step:
+    """A step for one model and one layout of data.
+
+    Every replica is handed the whole batch and takes its own rows, so the result is that of one process.
+
+    Args:
+        model: A compiled model.
+        layout: The form of the batches.
+        window: The number of steps to run at a time, or None for all.
+        norm: Where to log the gradient's norm. None makes this a step of evaluation.
+    """
+
+    def __init__(self, model: keras.Model, layout: Layout, window: int | None, norm: keras.Metric | None) -> None:
+        self.model, self.layout, self.window, self.norm = model, layout, window, norm
+        self.strategy = model.distribute_strategy
+        self._loss = next(metric for metric in model.metrics if metric.name == "loss")
+        self._form = (layout.specs, tf.TensorSpec((), tf.int32), layout.carried)
+        specs = nests.flatten(self._form)
+        with self.strategy.scope():
+            if self.strategy.num_replicas_in_sync > 1:  # metrics cannot make their variables inside a replica
+                tf.function(self._build_metrics, autograph=False).get_concrete_function(*specs)
+            if norm is not None and not model.optimizer.built:
+                model.optimizer.build(model.trainable_weights)
+            self._run = tf.function(self._step, autograph=False).get_concrete_function(*specs)
+
+    def __call__(self, batch: Batch) -> tuple[dict[str, Any], str]:
+        """Run a batch, window by window. Return the logs, and what was not finite, if anything."""
+        tensors = [tf.convert_to_tensor(x) for x in nests.flatten(batch)]
+        rows = tensors[0].shape[0]
+        carried = [tf.zeros([rows, *(n or 1 for n in spec.shape[1:])], spec.dtype) for spec in self.layout.carried]
+        steps = max((x.shape[1] for x, timed in zip(tensors, self.layout.timed, strict=False) if timed), default=1)
+        for start in range(0, steps, self.window or steps):
+            logs, finite, carried = self._run(*tensors, tf.constant(start), *carried)
+            loss_is_finite, gradient_is_finite = finite.numpy()
+            if not (loss_is_finite and gradient_is_finite):
+                return {}, "gradient" if loss_is_finite else "loss"
+        return {name: value.numpy().item() if value.shape == () else value.numpy() for name, value in logs.items()}, ""
+
+    def _score(self, batch: Batch, start: tf.Tensor, carried: Tensors) -> Scored:
+        window = Window(start, self.window, carried) if self.window else None
+        return objective.run(self.model, batch, self.layout.timed, window, training=self.norm is not None)
+
+    def _compute_loss(self, scored: Scored, weight: Any) -> tf.Tensor:
+        training = self.norm is not None
+        return private.compute_loss(self.model, scored.x, scored.y, scored.y_pred, weight, training)
+
+    def _build_metrics(self, *flat: tf.Tensor) -> None:
+        scored = self._score(*nests.pack(self._form, flat))
+        self._compute_loss(scored, scored.weight)
+        private.build_metrics(self.model, scored.y, scored.y_pred)
+
+    def _step(self, *flat: tf.Tensor) -> Any:
+        strategy, model = self.strategy, self.model
+        # The forward pass itself updates weights such as batch statistics.
+        layers = [layer for layer in private.all_layers(model) if layer.trainable]
+        moving = [w.value for layer in layers if len(private.all_layers(layer)) == 1 for w in layer.non_trainable_weights]
+        before = [tf.identity(w) + tf.zeros((), w.dtype) for w in moving if w.dtype.is_floating and self.norm]
+        totals, gradients, carried = strategy.run(self._replica, nests.pack(self._form, flat))
+        loss, norm, count = strategy.experimental_local_results(totals)[0]
+        finite = tf.constant([True, True])
+        if self.norm is not None:
+            # Loss scaling overflows on purpose now and then, and skips those steps itself.
+            scaled = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
+            finite = tf.stack([tf.math.is_finite(loss), scaled or tf.math.is_finite(norm)])
+
+            def restore() -> None:
+                for weight, value in zip([w for w in moving if w.dtype.is_floating], before, strict=True):
+                    weight.assign(value)
+
+            def apply() -> None:
+                strategy.run(self._apply, (gradients,))
+
+            tf.cond(tf.reduce_all(finite) & (count > 0), apply, restore)
+        logs = model.get_metrics_result() | ({} if self.norm is None else {self.norm.name: self.norm.result()})
+        return logs, finite, [strategy.gather(value, 0) for value in carried]
+
+    def _replica(self, batch: Batch, start: tf.Tensor, carried: Tensors) -> Any:
+        model, context = self.model, tf.distribute.get_replica_context()
+        replicas, index = context.num_replicas_in_sync, context.replica_id_in_sync_group
+        if replicas > 1:
+            rows = tf.shape(nests.flatten(batch)[0])[0]
+            own = slice(rows * index // replicas, rows * (index + 1) // replicas)
+            batch, carried = nests.each(lambda x: x[own], (batch, carried))
+        variables = [] if self.norm is None else model.trainable_weights
+        with tf.GradientTape(watch_accessed_variables=bool(variables)) as tape:
+            scored = self._score(batch, start, carried)
+            counts = tf.cast(tf.stack(scored.counts), tf.float32)
+            all_counts = context.all_reduce("sum", counts)
+            shares = tf.math.divide_no_nan(counts * replicas, all_counts)
+            loss = self._compute_loss(scored, scored.weight if replicas == 1 else self._shared(scored, shares))
+            scaled = model.optimizer.scale_loss(loss) if variables else loss
+        gradients = [_summed(g, dense=replicas > 1) for g in tape.gradient(scaled, variables)] if variables else []
+        found = nests.flatten(gradients)
+        loss, *found = context.all_reduce("sum", [loss, *found]) if replicas > 1 else [loss, *found]
+        self._loss.update_state(loss, sample_weight=counts[0])
+        model.compute_metrics(scored.x, scored.y, scored.y_pred, scored.weight)
+        norm = tf.constant(0.0)
+        if self.norm is not None:
+            if not found:
+                raise ValueError("The loss depends on no trainable weight of the model, so there is nothing to train.")
+            norm = tf.cast(tf.linalg.global_norm(found) / model.optimizer.scale_loss(tf.ones_like(loss)), tf.float32)
+            usable = tf.math.is_finite(norm) & (all_counts[0] > 0)
+            self.norm.update_state(tf.where(usable, norm, 0.0), sample_weight=tf.cast(usable, tf.float32))
+        return (loss, norm, tf.reduce_sum(all_counts)), nests.pack(gradients, found), scored.carried
+
+    def _shared(self, scored: Scored, shares: tf.Tensor) -> Any:
+        """Sample weights that turn Keras's average of the replicas' means into the mean over the batch."""
+        outputs = len(scored.counts)
+        losses = keras.tree.flatten(self.model.loss)
+        weights = [None] * outputs if scored.weight is None else keras.tree.flatten(scored.weight)
+        result = []
+        for index, weight in enumerate(weights):
+            reduction = getattr(losses[index % len(losses)], "reduction", "mean")
+            share = 1.0 if reduction == "sum" else shares[index % outputs]
+            result.append(share * (1.0 if weight is None else tf.cast(weight, tf.float32)))
+        return result[0] if len(result) == 1 else keras.tree.pack_sequence_as(scored.y_pred, result)
+
+    def _apply(self, gradients: Any) -> None:
+        context = tf.distribute.get_replica_context()
+        if context.num_replicas_in_sync > 1:
+            # Keras clips each replica's gradient and then sums. One replica holding the total makes that right.
+            first = tf.equal(context.replica_id_in_sync_group, 0)
+            gradients = nests.each(lambda g: g * tf.cast(first, g.dtype), gradients)
+        self.model.optimizer.apply(gradients, self.model.trainable_weights)
+
+
+def _summed(gradient: Any, dense: bool) -> Any:
+    """An embedding's gradient lists a row once for each use. Add those up, so that its norm is the true one."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    if dense:
+        return tf.convert_to_tensor(gradient)
+    rows, places = tf.unique(gradient.indices)
+    return tf.IndexedSlices(tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows)), rows, gradient.dense_shape)
