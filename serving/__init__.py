@@ -13,11 +13,13 @@ if TYPE_CHECKING:
     from serving.errors import ServingError as ServingError
     from serving.files.job import predict_file as predict_file
     from serving.files.source import ReadOptions as ReadOptions
+    from serving.flow.estimator import FlowEstimator as FlowEstimator
     from serving.predictor import Predictor as Predictor
     from serving.streams import Stream as Stream
 
 # Each public name and its module, which is imported on first use so that commands start quickly.
 _EXPORTS = {
+    "FlowEstimator": "serving.flow.estimator",
     "ModelError": "serving.errors",
     "Predictor": "serving.predictor",
     "ReadOptions": "serving.files.source",

@@ -13,6 +13,7 @@ from serving.errors import ServingError
 COMMANDS = {
     "predict": ("serving.commands.predict", "Run a model over a file of sequences."),
     "serve": ("serving.commands.serve", "Serve models over HTTP with the Open Inference Protocol."),
+    "flow": ("serving.flow.command", "Estimate optical flow in images or a video with RAFT."),
     "inspect": ("serving.commands.inspect", "Show a model's inputs, outputs, states and batching."),
 }
 

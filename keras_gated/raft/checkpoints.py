@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 
 Arrays = Mapping[str, np.ndarray]
@@ -25,7 +24,7 @@ class Slot(NamedTuple):
 
     names: Sequence[tuple[str, str]]
     shape: tuple[int, ...]
-    variables: Sequence[keras.Variable]
+    variables: Sequence[Any]
     convert: Callable[..., Sequence[np.ndarray]] = lambda tensor: [tensor]
 
 

@@ -139,7 +139,7 @@ def _blend(patches: tf.Tensor, fractions: tf.Tensor, side: int) -> tf.Tensor:
     """Interpolate flat squares of `side` cells at one (x, y) fraction each, to squares of `side - 1`."""
     batch, cells, _ = dimensions(fractions)
     along_x, along_y = tf.split(fractions, 2, -1)
-    left, right = patches[..., :-side], patches[..., side:]
+    left, right = (tf.slice(patches, [0, 0, at], [-1, -1, side * (side - 1)]) for at in (0, side))
     columns = tf.reshape(left + along_x * (right - left), [-1, side])
     # Products again, in place of slices of a short axis.
     top, bottom = (np.eye(side, side - 1, shift, np.float32) for shift in (0, -1))

@@ -57,15 +57,15 @@ class RAFT(keras.Model):
         self.iterations = arguments.count("iterations", iterations)
         self.freeze_batch_norm = arguments.flag("freeze_batch_norm", freeze_batch_norm)
         widths, dtype = SIZES[size], self.dtype_policy
-        self.feature_encoder = Encoder(widths, widths.features, "instance", dtype=dtype)
+        self.feature_encoder = Encoder(widths, widths.features, "instance", dtype=dtype, name="features")
         self.context_encoder = Encoder(
-            widths, widths.hidden + widths.context, widths.context_norm, dtype=dtype
+            widths, widths.hidden + widths.context, widths.context_norm, dtype=dtype, name="context"
         )
-        self.update_block = UpdateBlock(widths, dtype=dtype)
+        self.update_block = UpdateBlock(widths, dtype=dtype, name="update")
         self.mask_head = None
         if widths.mask_head:
             shapes = (widths.mask_head, 3), (9 * CELL * CELL, 1)
-            self.mask_head = Chain(widths.hidden, *shapes, linear=True, dtype=dtype)
+            self.mask_head = Chain(widths.hidden, *shapes, linear=True, dtype=dtype, name="mask_head")
         self.built = True
 
     @classmethod

@@ -28,7 +28,9 @@ def crop(flow: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     """Remove from `flow` the margins that `pad` adds to `like`."""
     _, height, width, _ = dimensions(like)
     top, left = _margins(height)[0], _margins(width)[0]
-    return tf.ensure_shape(flow[:, top : top + height, left : left + width], [*like.shape[:3], 2])
+    if flow.shape.is_fully_defined() and flow.shape[:3] == like.shape[:3]:
+        return flow
+    return tf.ensure_shape(tf.slice(flow, [0, top, left, 0], [-1, height, width, 2]), [*like.shape[:3], 2])
 
 
 def upsample_bilinear(flow: tf.Tensor) -> tf.Tensor:
@@ -53,7 +55,7 @@ def upsample_convex(flow: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     """
     batch, height, width, _ = dimensions(flow)
     padded = tf.pad(CELL * flow, [[0, 0], [1, 1], [1, 1], [0, 0]])
-    shifted = [padded[:, y : y + height, x : x + width] for y in range(3) for x in range(3)]
+    shifted = [tf.slice(padded, [0, y, x, 0], [-1, height, width, 2]) for y in range(3) for x in range(3)]
     neighbours = tf.reshape(tf.concat(shifted, -1), [-1, 9, 2])
     # A softmax written out, as the built-in ones would first move this axis last.
     logits = tf.reshape(logits, [-1, 9, CELL * CELL])

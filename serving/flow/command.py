@@ -17,8 +17,6 @@ from serving.flow.scores import Scores
 EXAMPLE = """gated-serving flow raft.onnx frame1.png frame2.png -o flow.flo --truth true.flo
   gated-serving flow raft.onnx clip.mp4 -o pictures/ --format colour --max-flow 20 --warm-start"""
 
-_SUFFIXES = {suffix for suffixes in FORMATS.values() for suffix in suffixes}
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -103,9 +101,7 @@ class _Target:
         self._output = path = Path(output)
         self._is_folder = path.is_dir() or output.endswith(("/", os.sep)) or not path.suffix
         if not self._is_folder and clip.count != 2:
-            if path.suffix.lower() in _SUFFIXES:
-                raise ServingError(f"Each pair gets its own file, so -o must be a folder, not {path}.")
-            self._is_folder = True
+            raise ServingError(f"Each pair gets its own file, so -o must be a folder, like {path.stem}/.")
         self.format = (format or "flo") if self._is_folder else format_of(path, format)
         written = path.resolve()
         suffix = FORMATS[self.format][0]
