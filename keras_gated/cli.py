@@ -16,22 +16,40 @@ CHECKPOINTS = (".pth", ".pt", ".npz", ".safetensors")
 def _parser() -> argparse.ArgumentParser:
     def described(summary: str, example: str) -> dict[str, Any]:
         layout = argparse.RawDescriptionHelpFormatter
-        return {"description": summary, "epilog": f"example:\n  keras-gated {example}", "formatter_class": layout}
+        return {
+            "description": summary,
+            "epilog": f"example:\n  keras-gated {example}",
+            "formatter_class": layout,
+        }
 
-    parser = argparse.ArgumentParser("keras-gated", **described("Export and try gated recurrent models.", "demo"))
-    parser.add_argument("--version", action="version", version=f"%(prog)s {importlib.metadata.version('keras-gated')}")
+    parser = argparse.ArgumentParser(
+        "keras-gated", **described("Export and try gated recurrent models.", "demo")
+    )
+    parser.add_argument(
+        "--version", action="version", version=f"%(prog)s {importlib.metadata.version('keras-gated')}"
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     summary = "Train, export and serve a speaker classifier."
     demo = commands.add_parser("demo", help=summary, **described(summary, "demo -o demo-output"))
-    demo.add_argument("-o", "--output", type=Path, default=Path("demo-output"), help="the folder for its files")
+    demo.add_argument(
+        "-o", "--output", type=Path, default=Path("demo-output"), help="the folder for its files"
+    )
     demo.set_defaults(run=_demo)
 
     summary = "Export a saved model, checked against Keras."
-    export = commands.add_parser("export", help=summary, **described(summary, "export model.keras -o model.onnx"))
-    export.add_argument("model", type=Path, help="a .keras file, with our layers or stock ones; or a RAFT checkpoint")
-    export.add_argument("-o", "--output", type=Path, required=True, help="a .onnx file, or a folder for a SavedModel")
-    export.add_argument("--streaming", action="store_true", default=None, help="make the states inputs and outputs")
+    export = commands.add_parser(
+        "export", help=summary, **described(summary, "export model.keras -o model.onnx")
+    )
+    export.add_argument(
+        "model", type=Path, help="a .keras file, with our layers or stock ones; or a RAFT checkpoint"
+    )
+    export.add_argument(
+        "-o", "--output", type=Path, required=True, help="a .onnx file, or a folder for a SavedModel"
+    )
+    export.add_argument(
+        "--streaming", action="store_true", default=None, help="make the states inputs and outputs"
+    )
     export.add_argument(
         "--import",
         dest="modules",

@@ -20,7 +20,9 @@ def run(folder: Path) -> None:
     """Train a speaker classifier, export it, and predict the test set through `serving`."""
     folder.mkdir(parents=True, exist_ok=True)
     (train, train_labels), (test, test_labels) = kg.datasets.japanese_vowels()
-    print(f"Japanese Vowels (Kudo, Toyama and Shimbo, CC BY 4.0): {len(train)} utterances to train on, {len(test)} to test")
+    print(
+        f"Japanese Vowels (Kudo, Toyama and Shimbo, CC BY 4.0): {len(train)} utterances to train on, {len(test)} to test"
+    )
 
     keras.utils.set_random_seed(0)
     frames = np.concatenate(train)
@@ -28,7 +30,9 @@ def run(folder: Path) -> None:
         [
             keras.Input((None, 12), name="speech"),
             keras.layers.Normalization(mean=frames.mean(0).tolist(), variance=frames.var(0).tolist()),
-            kg.Bidirectional(kg.GRU(64, dropout=0.1)),
+            keras.layers.GaussianNoise(0.5),
+            kg.Bidirectional(kg.GRU(64, return_sequences=True)),
+            keras.layers.GlobalAveragePooling1D(),
             keras.layers.Dense(9, activation="softmax"),
         ]
     )
@@ -58,7 +62,11 @@ def run(folder: Path) -> None:
     agreed = np.sum(served.argmax(1) == in_keras.argmax(1))
 
     print(f"\nAccuracy:   {np.mean(served.argmax(1) == test_labels):.1%}")
-    print(f"Agreement:  {agreed} of {len(test)} labels as in Keras, largest difference {np.abs(served - in_keras).max():.1e}")
+    print(
+        f"Agreement:  {agreed} of {len(test)} labels as in Keras, largest difference {np.abs(served - in_keras).max():.1e}"
+    )
     print(f"Throughput: {rate:,.0f} sequences a second")
     print(f"Files:      {folder}/ holds vowels.keras, saved_model/, vowels.onnx and test.parquet")
-    print(f"Next:       gated-serving predict {folder}/vowels.onnx {folder}/test.parquet -o {folder}/speakers.parquet")
+    print(
+        f"Next:       gated-serving predict {folder}/vowels.onnx {folder}/test.parquet -o {folder}/speakers.parquet"
+    )

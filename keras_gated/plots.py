@@ -29,7 +29,9 @@ def gates(
     width = min(max(6, 0.16 * steps), 16) if tokens is not None else 8
     figure, axes = _subplots(len(chosen), 1, (width, 0.6 + 1.3 * len(chosen)), sharex=True)
     for (name, array), (axis,) in zip(chosen.items(), axes, strict=True):
-        figure.colorbar(axis.imshow(array.T, aspect="auto", interpolation="nearest", **_colours(array)), pad=0.01)
+        figure.colorbar(
+            axis.imshow(array.T, aspect="auto", interpolation="nearest", **_colours(array)), pad=0.01
+        )
         axis.set_ylabel(f"{name}\n(units)")
     if tokens is None:
         axis.set_xlabel("step")
@@ -89,7 +91,9 @@ def _subplots(rows: int, columns: int, size: tuple[float, float], **options: Any
     return pyplot.subplots(rows, columns, figsize=size, squeeze=False, layout="constrained", **options)
 
 
-def _choose(values: Values, names: Sequence[str] | None, row: int, ranks: tuple[int, ...], other: str) -> Values:
+def _choose(
+    values: Values, names: Sequence[str] | None, row: int, ranks: tuple[int, ...], other: str
+) -> Values:
     if any(isinstance(value, Mapping) for value in values.values()):
         if len(values) > 1:
             raise ValueError(f"Choose one layer of the trace: {list(values)}.")

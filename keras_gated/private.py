@@ -1,11 +1,12 @@
 """Every private Keras or TensorFlow name that the package uses. tests/test_private.py pins each one."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.common.masking import get_keras_mask
 from keras.src.backend.common.autocast_scope import AutocastScope
 from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell
 from tensorflow.compiler.tf2xla.python.xla import dynamic_slice, dynamic_update_slice
@@ -18,13 +19,17 @@ __all__ = [
     "dynamic_slice",
     "dynamic_update_slice",
     "get_keras_mask",
-    "set_keras_mask",
 ]
 
 
 def is_watched(tensors: Sequence[tf.Tensor]) -> bool:
     """Whether a gradient tape is recording any of `tensors`."""
     return bool(record.should_record_backprop(list(tensors)))
+
+
+def unrecorded() -> contextlib.AbstractContextManager[None]:
+    """Pause every gradient tape."""
+    return record.stop_recording()
 
 
 def inside_xla() -> bool:

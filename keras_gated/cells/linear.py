@@ -38,8 +38,9 @@ class Linear(NamedTuple):
         """Map `x`, of shape (rows, *space, channels)."""
         shape = self.geometry
         if shape.strides:
+            layout = f"N{'DHW'[-len(shape.strides) :]}C"
             y = tf.nn.convolution(
-                x, self.kernel, shape.strides, shape.padding.upper(), dilations=shape.dilation
+                x, self.kernel, shape.strides, shape.padding.upper(), layout, shape.dilation
             )
         else:
             y = tf.matmul(x, self.kernel)

@@ -15,13 +15,18 @@ def japanese_vowels() -> tuple[Labelled, Labelled]:
     """
     with (resources.files(__name__) / "japanese_vowels.npz").open("rb") as file, np.load(file) as data:
         train, test = (
-            (np.split(data[f"{part}_frames"], np.cumsum(data[f"{part}_lengths"])[:-1]), data[f"{part}_labels"])
+            (
+                np.split(data[f"{part}_frames"], np.cumsum(data[f"{part}_lengths"])[:-1]),
+                data[f"{part}_labels"],
+            )
             for part in ("train", "test")
         )
     return train, test
 
 
-def bouncing(sprites: np.ndarray, clips: int, steps: int, size: int, *, each: int = 1, seed: int = 0) -> np.ndarray:
+def bouncing(
+    sprites: np.ndarray, clips: int, steps: int, size: int, *, each: int = 1, seed: int = 0
+) -> np.ndarray:
     """Make clips of pictures that bounce around a square, in the manner of Moving MNIST.
 
     Args:
@@ -40,6 +45,8 @@ def bouncing(sprites: np.ndarray, clips: int, steps: int, size: int, *, each: in
         sprite, angle = sprites[random.integers(len(sprites))], random.uniform(0, 2 * np.pi)
         velocity = size * random.uniform(0.04, 0.08) * np.array([np.sin(angle), np.cos(angle)])
         path = random.uniform(0, room) + np.arange(steps)[:, None] * velocity
-        for frame, (y, x) in zip(frames[clip], np.rint(room - abs(path % (2 * room) - room)).astype(int), strict=True):
+        for frame, (y, x) in zip(
+            frames[clip], np.rint(room - abs(path % (2 * room) - room)).astype(int), strict=True
+        ):
             np.maximum(frame[y : y + height, x : x + width], sprite, out=frame[y : y + height, x : x + width])
     return frames[..., None]

@@ -97,7 +97,9 @@ def to_onnx(
     # tf2onnx makes an input of each constant that the function closes over, such as a Normalization's mean.
     captured = {inner.name: outer for outer, inner in traced.get_concrete_function().graph.captures}
     for value in model.graph.input[len(inputs) :]:
-        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(captured[value.name]), value.name))
+        model.graph.initializer.append(
+            onnx.numpy_helper.from_array(np.asarray(captured[value.name]), value.name)
+        )
     del model.graph.input[len(inputs) :]
     old = [value.name for value in (*model.graph.input, *model.graph.output)]
     new = [*(spec.name for spec in inputs), *names]

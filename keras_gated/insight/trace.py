@@ -31,7 +31,9 @@ def trace(model: keras.Layer, x: Any) -> dict[str, dict[str, np.ndarray]]:
     return traced
 
 
-def gradient_flow(model: keras.Layer, x: Any, loss: Callable[[Any], tf.Tensor] | None = None) -> dict[str, np.ndarray]:
+def gradient_flow(
+    model: keras.Layer, x: Any, loss: Callable[[Any], tf.Tensor] | None = None
+) -> dict[str, np.ndarray]:
     """For each layer, the norm of a loss's gradient at the state, by distance from the layer's last step.
 
     Args:
@@ -42,7 +44,9 @@ def gradient_flow(model: keras.Layer, x: Any, loss: Callable[[Any], tf.Tensor] |
     with tf.GradientTape() as tape:
         steps, outputs = _unrolled(model, x, tape.watch)
         first = keras.tree.flatten(outputs)[0]
-        value = loss(outputs) if loss else tf.reduce_sum(first[:, -1] if _is_sequence(first, steps) else first)
+        value = (
+            loss(outputs) if loss else tf.reduce_sum(first[:, -1] if _is_sequence(first, steps) else first)
+        )
     flows = tape.gradient(value, {name: run[2] for name, run in steps.items()}, unconnected_gradients="zero")
 
     def norm(parts: Tensors) -> float:
@@ -71,7 +75,12 @@ def _unrolled(model: keras.Layer, x: Any, watch: Callable[[Tensors], None]) -> t
             state = masks.hold(keep, new, state)
             held = {id(tensor): kept for tensor, kept in zip(new, state, strict=True)}
             blank = tf.constant(np.nan, state[0].dtype)
-            values.append({k: held.get(id(v), v if keep is None else masks.where(keep, v, blank)) for k, v in named.items()})
+            values.append(
+                {
+                    k: held.get(id(v), v if keep is None else masks.where(keep, v, blank))
+                    for k, v in named.items()
+                }
+            )
             # Copies, so that each state's gradient is by the later steps and not by its neighbours in this one.
             state = [tf.identity(s) for s in state]
             watch(state)
@@ -80,7 +89,9 @@ def _unrolled(model: keras.Layer, x: Any, watch: Callable[[Tensors], None]) -> t
 
     layers = [layer for layer in private.all_layers(model) if isinstance(layer, RNN)]
     if not layers:
-        raise ValueError(f"'{model.name}' has no keras_gated layer. For a stock model, use `kg.convert(model)`.")
+        raise ValueError(
+            f"'{model.name}' has no keras_gated layer. For a stock model, use `kg.convert(model)`."
+        )
     inputs = keras.tree.map_structure(tf.convert_to_tensor, x)
     if not model.built:
         model(inputs)

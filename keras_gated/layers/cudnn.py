@@ -1,5 +1,6 @@
 """On a GPU, hands eligible layers to stock Keras, which runs them on cuDNN."""
 
+import functools
 from typing import Any
 
 import keras
@@ -39,6 +40,16 @@ def is_eligible(layer: Any) -> bool:
     return bool(getattr(layer, "use_cudnn", "auto")) and supports(layer.cell) and not private.inside_xla()
 
 
+@functools.cache
+def _stock_layer(kind: type, features: int, units: int, dtype: str) -> keras.Layer:
+    """A stock layer whose own weights are never used, so that one serves every layer of its size."""
+    blank = {"kernel_initializer": "zeros", "recurrent_initializer": "zeros", "seed": 0}
+    with tf.init_scope(), tf.device("CPU"):
+        stock = _STOCK[kind](units, return_sequences=True, return_state=True, dtype=dtype, **blank)
+        stock.build((None, None, features))
+    return stock
+
+
 def run(layer: Any, x: tf.Tensor, state: Tensors, mask: Any, training: bool) -> tuple[Tensors, Tensors]:
     """Do the work of `RNN.run` in a stock layer that borrows our weights."""
     cell = layer.cell
@@ -47,11 +58,7 @@ def run(layer: Any, x: tf.Tensor, state: Tensors, mask: Any, training: bool) -> 
         x *= cell.draw_noise([batch, features], dimensions(state[0]), x.dtype).inputs[0][:, None]
     if layer.go_backwards:
         x, mask = tf.reverse(x, [1]), None if mask is None else tf.reverse(mask, [1])
-    with keras.StatelessScope(initialize_variables=False):  # so its own weights are never made
-        stock = _STOCK[type(cell)](
-            cell.units, return_sequences=True, return_state=True, dtype=layer.dtype_policy
-        )
-        stock.build(x.shape)
+    stock = _stock_layer(type(cell), x.shape[-1], cell.units, layer.dtype_policy.name)
     weights = [tf.convert_to_tensor(w) for w in (cell.kernel, cell.recurrent_kernel, cell.bias)]
     seeds = [tf.zeros(v.shape, v.dtype) for v in stock.non_trainable_variables]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_gated import private
 from keras_gated.cells.linear import Linear
 from keras_gated.cells.recurrence import Recurrence, Tensors
 from keras_gated.scan import nests
@@ -48,9 +49,10 @@ def differentiable(passes: Passes, recurrence: Recurrence, save: bool, to_inputs
 
 def _hidden(function: Callable[..., Tensors], arguments: Tensors) -> list[tf.Tensor]:
     """Call a pass out of the sight of tapes, which would try to differentiate the compiled loops."""
-    if tf.executing_eagerly():  # a custom gradient has paused them
-        return list(function(*arguments))
-    return [tf.stop_gradient(x) for x in function(*map(tf.stop_gradient, arguments))]
+    with private.unrecorded():
+        if tf.executing_eagerly():
+            return list(function(*arguments))
+        return [tf.stop_gradient(x) for x in function(*map(tf.stop_gradient, arguments))]
 
 
 def _second(

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras_gated.cells.linear import Linear
 from keras_gated.cells.recurrence import Recurrence, Tensors
 from keras_gated.scan import masks
-from keras_gated.tensors import fold, swap, unfold
+from keras_gated.tensors import dimensions, fold, swap, unfold
 
 
 def feed_rows(x: tf.Tensor, feed: Linear, mask: tf.Tensor | None) -> tf.Tensor:
@@ -39,7 +39,7 @@ def scan_plain(
         if feed is not None and not feed.geometry.strides:
             inputs[index] = unfold(feed_rows(fold(x), feed, None if valid is None else fold(valid)), x)
             feeds[index] = None
-    steps = tf.shape(inputs[0])[0]
+    steps = dimensions(inputs[0])[0]
     # The gradient of indexing is as large as the whole sequence; that of a TensorArray is one step.
     readers = [tf.TensorArray(x.dtype, steps, element_shape=x.shape[1:]).unstack(x) for x in inputs]
 
@@ -57,4 +57,5 @@ def scan_plain(
     _, final, arrays = tf.while_loop(
         lambda t, *_: t < steps, body, (tf.constant(0), list(state), arrays), maximum_iterations=steps
     )
-    return [swap(array.stack()) for array in arrays], final
+    shape = recurrence.inputs[0].shape[:2] + state[0].shape[1:]
+    return [tf.ensure_shape(swap(array.stack()), shape) for array in arrays], final

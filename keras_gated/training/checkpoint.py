@@ -40,7 +40,12 @@ class Checkpoint:
     """
 
     def __init__(
-        self, path: Path, model: keras.Model, metrics: Sequence[Any], callbacks: Sequence[Any], settings: dict[str, Any]
+        self,
+        path: Path,
+        model: keras.Model,
+        metrics: Sequence[Any],
+        callbacks: Sequence[Any],
+        settings: dict[str, Any],
     ) -> None:
         self.path, self.model, self.callbacks, self.settings = path, model, callbacks, settings
         stateful = [layer for layer in private.all_layers(model) if isinstance(layer, keras.layers.RNN)]
@@ -54,11 +59,23 @@ class Checkpoint:
 
     def save(self, progress: Progress) -> None:
         """Replace the file. Every worker must call this, and the first one writes."""
-        arrays = {f"{kind}/{i}": v.numpy() for kind, group in self.variables.items() for i, v in enumerate(group)}
+        arrays = {
+            f"{kind}/{i}": v.numpy() for kind, group in self.variables.items() for i, v in enumerate(group)
+        }
         for index, callback in enumerate(self.callbacks):
-            arrays |= {f"best/{index}/{i}": w for i, w in enumerate(getattr(callback, "best_weights", None) or [])}
-        memory = [{k: getattr(c, k) for k in _CALLBACK_STATE if np.isscalar(getattr(c, k, None))} for c in self.callbacks]
-        header = {"format": FORMAT, "settings": self.settings, "progress": asdict(progress), "callbacks": memory}
+            arrays |= {
+                f"best/{index}/{i}": w for i, w in enumerate(getattr(callback, "best_weights", None) or [])
+            }
+        memory = [
+            {k: getattr(c, k) for k in _CALLBACK_STATE if np.isscalar(getattr(c, k, None))}
+            for c in self.callbacks
+        ]
+        header = {
+            "format": FORMAT,
+            "settings": self.settings,
+            "progress": asdict(progress),
+            "callbacks": memory,
+        }
         strategy = self.model.distribute_strategy
         if strategy.cluster_resolver is None or strategy.extended.should_checkpoint:
             with replacing(self.path) as draft, draft.open("wb") as file:
@@ -73,15 +90,25 @@ class Checkpoint:
                 arrays = dict(file)
             header = json.loads(arrays["header"].item())
         except (OSError, ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile) as error:
-            raise ValueError(f"{self.path} is not a checkpoint, or is damaged. Choose another path.") from error
+            raise ValueError(
+                f"{self.path} is not a checkpoint, or is damaged. Choose another path."
+            ) from error
         if header["format"] > FORMAT:
-            raise ValueError(f"{self.path} has format {header['format']}, newer than {FORMAT}. Upgrade keras-gated.")
+            raise ValueError(
+                f"{self.path} has format {header['format']}, newer than {FORMAT}. Upgrade keras-gated."
+            )
 
         def stored(prefix: str) -> list[np.ndarray]:
-            return [arrays[f"{prefix}/{i}"] for i in range(sum(name.startswith(f"{prefix}/") for name in arrays))]
+            return [
+                arrays[f"{prefix}/{i}"] for i in range(sum(name.startswith(f"{prefix}/") for name in arrays))
+            ]
 
         changed = [name for name, value in self.settings.items() if header["settings"].get(name) != value]
-        changed += [k for k, group in self.variables.items() if [a.shape for a in stored(k)] != [v.shape for v in group]]
+        changed += [
+            k
+            for k, group in self.variables.items()
+            if [a.shape for a in stored(k)] != [v.shape for v in group]
+        ]
         if changed:
             raise ValueError(
                 f"{self.path} is from a run with different {', '.join(changed)}. Restore them to resume, or "

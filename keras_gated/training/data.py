@@ -11,11 +11,8 @@ import tensorflow as tf
 
 from keras_gated import private
 from keras_gated.scan import nests
-from keras_gated.timeline.carry import Carry
-from keras_gated.timeline.labels import Clock
-from keras_gated.timeline.padded import PaddedCall
-from keras_gated.timeline.rehearsal import inputs_read, rehearse
 from keras_gated.training.records import Column, plan_batches
+from keras_gated.training.survey import Surveyor
 
 
 class Batch(NamedTuple):
@@ -50,59 +47,44 @@ class Data:
         records: How many records there are, or None for a dataset.
     """
 
-    def __init__(self, model: keras.Model, x: Any, y: Any, weight: Any, batch_size: int, windowed: bool) -> None:
+    def __init__(
+        self, survey: Surveyor, x: Any, y: Any, weight: Any, batch_size: int, windowed: bool
+    ) -> None:
         self._size = batch_size
         self._dataset = x if isinstance(x, tf.data.Dataset) else None
         if self._dataset is not None:
             if y is not None or weight is not None:
-                raise ValueError("A dataset must yield its own targets and weights, as (x, y) or (x, y, weight).")
+                raise ValueError(
+                    "A dataset must yield its own targets and weights, as (x, y) or (x, y, weight)."
+                )
             given = keras.utils.unpack_x_y_sample_weight(x.element_spec)
             ragged = [isinstance(spec, tf.RaggedTensorSpec) for spec in tf.nest.flatten(given[0])]
             specs = nests.each(lambda s: tf.TensorSpec([None, *s.shape[1:]], s.dtype), given)
         else:
-            self._columns = given = _columns(model, x, y, weight)
+            self._columns = given = _columns(survey.model, x, y, weight)
             ragged = [column.is_ragged for column in tf.nest.flatten(given[0])]
             specs = nests.each(lambda column: column.spec, given)
-        if not model.built:
-            tf.function(model, autograph=False).get_concrete_function(specs[0])
-
-        timed = ragged
-        if windowed or specs[2] is not None:
-            read, _ = inputs_read(lambda: PaddedCall(model), specs[0])
-            timed = [a or b for a, b in zip(ragged, read, strict=True)]
-        carry, sources = Carry() if windowed else None, []
-        if any(timed) or windowed:
-            sources, unsafe = self._follow(model, specs[0], timed, carry)
-            if unsafe and any(ragged):
-                if self._dataset is not None:
-                    raise ValueError(f"Ragged batches cannot be padded, as {unsafe}. Pass a list of sequences.")
-                warnings.warn(f"Only sequences of equal length will share a batch, as {unsafe}.", stacklevel=3)
-                ragged = [False] * len(ragged)
+        timed, sources, unsafe, carried = survey(specs[0], ragged, windowed, specs[2] is not None)
+        if unsafe and any(ragged):
+            if self._dataset is not None:
+                raise ValueError(f"Ragged batches cannot be padded, as {unsafe}. Pass a list of sequences.")
+            warnings.warn(f"Only sequences of equal length will share a batch, as {unsafe}.", stacklevel=4)
+            ragged = [False] * len(ragged)
         self._padded = ragged
         lengths = tuple(tf.TensorSpec([None], tf.int32) if pad else None for pad in ragged)
-        carried = tuple(nests.specs(carry.values)) if carry else ()
-        self.layout = Layout(Batch(*specs, lengths), tuple(timed), carried)
+        self.layout = Layout(Batch(*specs, lengths), timed, carried)
         if self._dataset is None:
             self._group(sources)
-            self.records, self.batches = len(self._fixed), len(plan_batches(self._fixed, None, batch_size, None))
+            self.records, self.batches = (
+                len(self._fixed),
+                len(plan_batches(self._fixed, None, batch_size, None)),
+            )
         else:
             count = int(x.cardinality())
             self.records, self.batches = None, count if count >= 0 else None
             self.is_endless = count == tf.data.INFINITE_CARDINALITY
 
     is_endless = False
-
-    @staticmethod
-    def _follow(model: keras.Model, specs: Any, timed: Sequence[bool], carry: Carry | None) -> tuple[Any, str]:
-        """For each input and output, the first input whose steps it shares; and why padding is unsafe."""
-        clocks = [Clock(None) if is_time else None for is_time in timed]
-        call, inputs, outputs = rehearse(lambda: PaddedCall(model, carry), specs, clocks, training=True)
-        if carry is not None and (call.looks_ahead or call.unsafe or not carry.slots):
-            cause = call.looks_ahead or call.unsafe or "no recurrent layer reads the inputs' steps"
-            raise ValueError(f"Sequences cannot be cut into windows, as {cause}. Train without `window`.")
-        roots = [clock and clock.root for clock in clocks]
-        found = [call.clock_of(tensor) for tensor in (*inputs, *keras.tree.flatten(outputs))]
-        return [None if clock is None else roots.index(clock) for clock in found], call.unsafe
 
     def _group(self, sources: Sequence[int | None]) -> None:
         """Check that lengths agree, and note which sizes must be equal within a batch."""
@@ -129,12 +111,17 @@ class Data:
                 parts = keras.utils.unpack_x_y_sample_weight(element)
                 pairs = zip(tf.nest.flatten(parts[0]), self._padded, strict=True)
                 lengths = tuple(tf.cast(x.row_lengths(), tf.int32) if pad else None for x, pad in pairs)
-                yield Batch(*nests.each(lambda t: t.to_tensor() if isinstance(t, tf.RaggedTensor) else t, parts), lengths)
+                yield Batch(
+                    *nests.each(lambda t: t.to_tensor() if isinstance(t, tf.RaggedTensor) else t, parts),
+                    lengths,
+                )
             return
         inputs = list(zip(tf.nest.flatten(self._columns[0]), self._padded, strict=True))
         for records in plan_batches(self._fixed, self._lengths, self._size, random)[skip:]:
             lengths = tuple(c.shapes[records, 0].astype(np.int32) if pad else None for c, pad in inputs)
-            yield Batch(*nests.each(lambda column, records=records: column.take(records), self._columns), lengths)  # type: ignore[misc]
+            yield Batch(
+                *nests.each(lambda column, records=records: column.take(records), self._columns), lengths
+            )  # type: ignore[misc]
 
     def pass_over(self, epochs: int) -> None:
         """Bring a dataset that reshuffles itself to where it would be after some epochs."""
@@ -169,7 +156,9 @@ def _columns(model: keras.Model, x: Any, y: Any, weight: Any) -> tuple[Any, Any,
     )
     first, *others = nests.flatten(parts)
     if declared and len(nests.flatten(parts[0])) != inputs:
-        raise ValueError(f"The model has {inputs} inputs. Pass x as a tuple or dict with the records of each.")
+        raise ValueError(
+            f"The model has {inputs} inputs. Pass x as a tuple or dict with the records of each."
+        )
     for column in others:
         if len(column) != len(first):
             raise ValueError(f"{column.name} has {len(column)} records, but {first.name} has {len(first)}.")
@@ -185,4 +174,6 @@ def _check_steps(column: Column, source: Column) -> None:
     wrong = np.flatnonzero(column.shapes[:, 0] != source.shapes[:, 0])
     if wrong.size:
         counts = column.shapes[wrong[0], 0], source.shapes[wrong[0], 0]
-        raise ValueError(f"Record {wrong[0]} has {counts[0]} steps in {column.name} but {counts[1]} in {source.name}.")
+        raise ValueError(
+            f"Record {wrong[0]} has {counts[0]} steps in {column.name} but {counts[1]} in {source.name}."
+        )

@@ -43,7 +43,9 @@ class Scored(NamedTuple):
     carried: Tensors
 
 
-def run(model: keras.Model, batch: Batch, timed: tuple[bool, ...], window: Window | None, training: bool) -> Scored:
+def run(
+    model: keras.Model, batch: Batch, timed: tuple[bool, ...], window: Window | None, training: bool
+) -> Scored:
     """Call the model on a batch, or on one window of it."""
     inputs, clocks, ends = tf.nest.flatten(batch.x), [], []
     steps = slice(None) if window is None else slice(window.start, window.start + window.size)
@@ -58,7 +60,9 @@ def run(model: keras.Model, batch: Batch, timed: tuple[bool, ...], window: Windo
     call = PaddedCall(model, None if window is None else Carry(window.carried))
     # Batches of whole sequences have nothing to do with one another, whatever a layer's `stateful` says.
     separate = window is not None or bool(nests.flatten(batch.lengths))
-    with overridden((k, "stateful", False) for k in private.all_layers(model) if separate and isinstance(k, RECURRENT)):
+    with overridden(
+        (k, "stateful", False) for k in private.all_layers(model) if separate and isinstance(k, RECURRENT)
+    ):
         y_pred = call(x, clocks, training)
     carried = call.carry.values if call.carry else []
 
@@ -86,7 +90,9 @@ def run(model: keras.Model, batch: Batch, timed: tuple[bool, ...], window: Windo
             kept.append((target, output, weight, count))
             continue
         places = tf.where(keep)
-        target, chosen, weight = nests.each(lambda t, at=places: tf.gather_nd(t, at), (target, output, weight))  # type: ignore[misc]
+        target, chosen, weight = nests.each(
+            lambda t, at=places: tf.gather_nd(t, at), (target, output, weight)
+        )  # type: ignore[misc]
         kept.append((target, private.with_logits_of(output, chosen, places), weight, tf.shape(places)[0]))
     targets, outputs, weights, counts = map(list, zip(*kept, strict=True))
     y, y_pred, weight = (keras.tree.pack_sequence_as(y_pred, part) for part in (targets, outputs, weights))

@@ -21,20 +21,28 @@ class Column:
             values = [row.to_tensor() if isinstance(row, tf.RaggedTensor) else row for row in values]
         if hasattr(values, "shape") and np.asarray(values).dtype != object:
             self._block: np.ndarray | None = np.asarray(values)
-            shapes = np.broadcast_to(np.array(self._block.shape[1:], int), (len(values), self._block.ndim - 1))
+            shapes = np.broadcast_to(
+                np.array(self._block.shape[1:], int), (len(values), self._block.ndim - 1)
+            )
             dtype = self._block.dtype
         else:
             self._block, self._rows = None, [np.asarray(row) for row in values]
-            odd = next((i for i, row in enumerate(self._rows) if row.ndim != self._rows[0].ndim), None)
+            # Steps and frame sizes may differ, but not the rank or the number of features.
+            forms = [(row.ndim, row.shape[1:] if row.ndim == 2 else ()) for row in self._rows]
+            odd = next((i for i, form in enumerate(forms) if form != forms[0]), None)
             if odd is not None:
                 shapes = self._rows[odd].shape, self._rows[0].shape
-                raise ValueError(f"Record {odd} of {name} has the shape {shapes[0]}, but record 0 has {shapes[1]}.")
+                raise ValueError(
+                    f"Record {odd} of {name} has the shape {shapes[0]}, but record 0 has {shapes[1]}."
+                )
             shapes = np.array([row.shape for row in self._rows], int)
             dtype = np.result_type(*{row.dtype for row in self._rows} or [float])
         if not len(shapes):
             raise ValueError(f"{name} has no records.")
         if dtype.kind not in "biuf":
-            raise ValueError(f"{name} must hold numbers, but has the type {dtype}. Encode text as integers first.")
+            raise ValueError(
+                f"{name} must hold numbers, but has the type {dtype}. Encode text as integers first."
+            )
         self.shapes = np.asarray(shapes)
         if not self.shapes.all():
             raise ValueError(f"Record {np.argmin(self.shapes.all(axis=1))} of {name} is empty. Remove it.")

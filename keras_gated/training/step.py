@@ -25,7 +25,9 @@ class Step:
         norm: Where to log the gradient's norm. None makes this a step of evaluation.
     """
 
-    def __init__(self, model: keras.Model, layout: Layout, window: int | None, norm: keras.Metric | None) -> None:
+    def __init__(
+        self, model: keras.Model, layout: Layout, window: int | None, norm: keras.Metric | None
+    ) -> None:
         self.model, self.layout, self.window, self.norm = model, layout, window, norm
         self.strategy = model.distribute_strategy
         self._loss = next(metric for metric in model.metrics if metric.name == "loss")
@@ -42,14 +44,20 @@ class Step:
         """Run a batch, window by window. Return the logs, and what was not finite, if anything."""
         tensors = [tf.convert_to_tensor(x) for x in nests.flatten(batch)]
         rows = tensors[0].shape[0]
-        carried = [tf.zeros([rows, *(n or 1 for n in spec.shape[1:])], spec.dtype) for spec in self.layout.carried]
-        steps = max((x.shape[1] for x, timed in zip(tensors, self.layout.timed, strict=False) if timed), default=1)
+        carried = [
+            tf.zeros([rows, *(n or 1 for n in spec.shape[1:])], spec.dtype) for spec in self.layout.carried
+        ]
+        steps = max(
+            (x.shape[1] for x, timed in zip(tensors, self.layout.timed, strict=False) if timed), default=1
+        )
         for start in range(0, steps, self.window or steps):
             logs, finite, carried = self._run(*tensors, tf.constant(start), *carried)
             loss_is_finite, gradient_is_finite = finite.numpy()
             if not (loss_is_finite and gradient_is_finite):
                 return {}, "gradient" if loss_is_finite else "loss"
-        return {name: value.numpy().item() if value.shape == () else value.numpy() for name, value in logs.items()}, ""
+        return {
+            name: value.numpy().item() if value.shape == () else value.numpy() for name, value in logs.items()
+        }, ""
 
     def _score(self, batch: Batch, start: tf.Tensor, carried: Tensors) -> Scored:
         window = Window(start, self.window, carried) if self.window else None
@@ -68,7 +76,12 @@ class Step:
         strategy, model = self.strategy, self.model
         # The forward pass itself updates weights such as batch statistics.
         layers = [layer for layer in private.all_layers(model) if layer.trainable]
-        moving = [w.value for layer in layers if len(private.all_layers(layer)) == 1 for w in layer.non_trainable_weights]
+        moving = [
+            w.value
+            for layer in layers
+            if len(private.all_layers(layer)) == 1
+            for w in layer.non_trainable_weights
+        ]
         before = [tf.identity(w) + tf.zeros((), w.dtype) for w in moving if w.dtype.is_floating and self.norm]
         totals, gradients, carried = strategy.run(self._replica, nests.pack(self._form, flat))
         loss, norm, count = strategy.experimental_local_results(totals)[0]
@@ -86,7 +99,9 @@ class Step:
                 strategy.run(self._apply, (gradients,))
 
             tf.cond(tf.reduce_all(finite) & (count > 0), apply, restore)
-        logs = model.get_metrics_result() | ({} if self.norm is None else {self.norm.name: self.norm.result()})
+        logs = model.get_metrics_result() | (
+            {} if self.norm is None else {self.norm.name: self.norm.result()}
+        )
         return logs, finite, [strategy.gather(value, 0) for value in carried]
 
     def _replica(self, batch: Batch, start: tf.Tensor, carried: Tensors) -> Any:
@@ -102,9 +117,13 @@ class Step:
             counts = tf.cast(tf.stack(scored.counts), tf.float32)
             all_counts = context.all_reduce("sum", counts)
             shares = tf.math.divide_no_nan(counts * replicas, all_counts)
-            loss = self._compute_loss(scored, scored.weight if replicas == 1 else self._shared(scored, shares))
+            loss = self._compute_loss(
+                scored, scored.weight if replicas == 1 else self._shared(scored, shares)
+            )
             scaled = model.optimizer.scale_loss(loss) if variables else loss
-        gradients = [_summed(g, dense=replicas > 1) for g in tape.gradient(scaled, variables)] if variables else []
+        gradients = (
+            [_summed(g, dense=replicas > 1) for g in tape.gradient(scaled, variables)] if variables else []
+        )
         found = nests.flatten(gradients)
         loss, *found = context.all_reduce("sum", [loss, *found]) if replicas > 1 else [loss, *found]
         self._loss.update_state(loss, sample_weight=counts[0])
@@ -112,8 +131,12 @@ class Step:
         norm = tf.constant(0.0)
         if self.norm is not None:
             if not found:
-                raise ValueError("The loss depends on no trainable weight of the model, so there is nothing to train.")
-            norm = tf.cast(tf.linalg.global_norm(found) / model.optimizer.scale_loss(tf.ones_like(loss)), tf.float32)
+                raise ValueError(
+                    "The loss depends on no trainable weight of the model, so there is nothing to train."
+                )
+            norm = tf.cast(
+                tf.linalg.global_norm(found) / model.optimizer.scale_loss(tf.ones_like(loss)), tf.float32
+            )
             usable = tf.math.is_finite(norm) & (all_counts[0] > 0)
             self.norm.update_state(tf.where(usable, norm, 0.0), sample_weight=tf.cast(usable, tf.float32))
         return (loss, norm, tf.reduce_sum(all_counts)), nests.pack(gradients, found), scored.carried
@@ -146,4 +169,6 @@ def _summed(gradient: Any, dense: bool) -> Any:
     if dense:
         return tf.convert_to_tensor(gradient)
     rows, places = tf.unique(gradient.indices)
-    return tf.IndexedSlices(tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows)), rows, gradient.dense_shape)
+    return tf.IndexedSlices(
+        tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows)), rows, gradient.dense_shape
+    )

@@ -13,6 +13,7 @@ from keras_gated import arguments
 from keras_gated.training.checkpoint import Checkpoint, Progress
 from keras_gated.training.data import Data
 from keras_gated.training.step import Step
+from keras_gated.training.survey import Surveyor
 
 
 class Trainer:
@@ -33,9 +34,14 @@ class Trainer:
     ) -> None:
         self.model = model
         with model.distribute_strategy.scope():
-            if not model.compiled or options or any(given is not None for given in (optimizer, loss, metrics)):
+            if (
+                not model.compiled
+                or options
+                or any(given is not None for given in (optimizer, loss, metrics))
+            ):
                 model.compile(optimizer=optimizer or "adam", loss=loss, metrics=metrics, **options)
             self._norm = keras.metrics.Mean(name="gradient_norm")
+        self._survey = Surveyor(model)
         self._steps: dict[str, Step] = {}
 
     def fit(
@@ -85,31 +91,51 @@ class Trainer:
         data, step = self._prepare((x, y, sample_weight), batch_size, window, training=True)
         if data.is_endless and steps_per_epoch is None:
             raise ValueError("The dataset never ends. Pass `steps_per_epoch`.")
-        held_out = None if validation_data is None else self._prepare(_parts(validation_data), batch_size, window)
+        held_out = (
+            None
+            if validation_data is None
+            else self._prepare(keras.utils.unpack_x_y_sample_weight(validation_data), batch_size, window)
+        )
         steps = min(filter(None, (steps_per_epoch, data.batches)), default=None)
         callbacks = list(callbacks or ())
         hooks = keras.callbacks.CallbackList(
-            list(callbacks), add_history=True, add_progbar=verbose != 0, model=model, verbose=verbose, epochs=epochs, steps=steps
+            list(callbacks),
+            add_history=True,
+            add_progbar=verbose != 0,
+            model=model,
+            verbose=verbose,
+            epochs=epochs,
+            steps=steps,
         )
         model.stop_training = False
         hooks.on_train_begin()
         store, progress = None, Progress()
         if checkpoint is not None:
-            settings = {"records": data.records, "batch_size": batch_size, "window": window, "seed": seed, "shuffle": shuffle}
+            settings = {
+                "records": data.records,
+                "batch_size": batch_size,
+                "window": window,
+                "seed": seed,
+                "shuffle": shuffle,
+            }
             store = Checkpoint(Path(checkpoint), model, [self._norm], callbacks, settings)
             progress = store.load()
             model.history.history, model.history.epoch = progress.history, list(range(progress.epoch))
             data.pass_over(0 if data.is_endless else progress.epoch)
 
         logs: dict[str, Any] = {}
-        endless = data.epoch(None, progress.epoch * (steps or 0) + progress.batch) if data.is_endless else None
+        endless = (
+            data.epoch(None, progress.epoch * (steps or 0) + progress.batch) if data.is_endless else None
+        )
         while progress.epoch < epochs and not progress.stopped:
             epoch, first = progress.epoch, progress.batch
             if first == 0:
                 self._reset_metrics()
             rate = model.optimizer.learning_rate.numpy()
             hooks.on_epoch_begin(epoch)
-            if first and model.optimizer.learning_rate.numpy() != rate:  # a scheduler has had its turn already
+            if (
+                first and model.optimizer.learning_rate.numpy() != rate
+            ):  # a scheduler has had its turn already
                 model.optimizer.learning_rate = rate
             batches = endless or data.epoch(np.random.default_rng([seed, epoch]) if shuffle else None, first)
             for index, batch in enumerate(itertools.islice(batches, steps and steps - first), first):
@@ -142,7 +168,13 @@ class Trainer:
         return model.history
 
     def evaluate(
-        self, x: Any, y: Any = None, *, sample_weight: Any = None, batch_size: int = 32, window: int | None = None
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        batch_size: int = 32,
+        window: int | None = None,
     ) -> dict[str, Any]:
         """Return the loss and the metrics by name. The arguments are those of `fit`."""
         data, step = self._prepare((x, y, sample_weight), batch_size, window)
@@ -153,7 +185,7 @@ class Trainer:
     ) -> tuple[Data, Step]:
         window = None if window is None else arguments.count("window", window)
         with self.model.distribute_strategy.scope():
-            data = Data(self.model, *parts, arguments.count("batch_size", batch_size), window is not None)
+            data = Data(self._survey, *parts, arguments.count("batch_size", batch_size), window is not None)
         if data.is_endless and not training:
             raise ValueError("The dataset to evaluate on never ends. Use `dataset.take(n)`.")
         trained = [id(w) for w in self.model.trainable_weights]
@@ -176,8 +208,3 @@ class Trainer:
             hooks.on_test_batch_end(index, logs)
         hooks.on_test_end(logs)
         return logs
-
-
-def _parts(data: Any) -> tuple[Any, Any, Any]:
-    x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
-    return x, y, weight

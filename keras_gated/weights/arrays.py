@@ -45,7 +45,12 @@ def load_arrays(
 
 
 def prepare(
-    cell: Any, kernel: Any, recurrent_kernel: Any, biases: Sequence[Any], order: Sequence[str], z_weights: str = "old"
+    cell: Any,
+    kernel: Any,
+    recurrent_kernel: Any,
+    biases: Sequence[Any],
+    order: Sequence[str],
+    z_weights: str = "old",
 ) -> Assignments:
     """Check arrays against a cell, and bring them to its layout."""
     if not isinstance(cell, Cell) or not hasattr(cell, "kernel"):
@@ -58,9 +63,16 @@ def prepare(
     if sorted(names) != sorted(cell.gates):
         raise ValueError(f"`gate_order` must name each of {cell.gates} once. Received: gate_order={order!r}")
     sign = np.ones(len(names) * cell.units, np.float32)
-    if arguments.choice("z_weights", z_weights, ("old", "new") if isinstance(cell, GRUEquations) else ("old",)) == "new":
+    if (
+        arguments.choice(
+            "z_weights", z_weights, ("old", "new") if isinstance(cell, GRUEquations) else ("old",)
+        )
+        == "new"
+    ):
         if cell.recurrent_activation not in (keras.activations.sigmoid, keras.activations.hard_sigmoid):
-            raise ValueError('z_weights="new" needs a sigmoid recurrent_activation, for which 1 - f(x) is f(-x).')
+            raise ValueError(
+                'z_weights="new" needs a sigmoid recurrent_activation, for which 1 - f(x) is f(-x).'
+            )
         sign[: cell.units] = -1
 
     def arranged(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
@@ -87,7 +99,9 @@ def fitted(cell: Cell, name: str, values: Any, shape: tuple[int, ...]) -> np.nda
     array = np.asarray(values)
     if array.shape != tuple(shape):
         hint = " Transpose it." if array.shape[::-1] == tuple(shape) else ""
-        raise ValueError(f"The {name} of '{cell.name}' has the shape {tuple(shape)}. Received: {array.shape}.{hint}")
+        raise ValueError(
+            f"The {name} of '{cell.name}' has the shape {tuple(shape)}. Received: {array.shape}.{hint}"
+        )
     return array
 
 

@@ -44,9 +44,13 @@ def convert(model: keras.Model, *, example: Any = None) -> keras.Model:
 
     converted = copy(model)
     converted.set_weights(model.get_weights())
-    old, new = ([k for k in private.all_layers(m) if isinstance(k, keras.layers.RNN)] for m in (model, converted))
+    old, new = (
+        [k for k in private.all_layers(m) if isinstance(k, keras.layers.RNN)] for m in (model, converted)
+    )
     for source, target in zip(old, new, strict=True):
-        for a, b in zip(keras.tree.flatten(source.states or []), keras.tree.flatten(target.states or []), strict=True):
+        for a, b in zip(
+            keras.tree.flatten(source.states or []), keras.tree.flatten(target.states or []), strict=True
+        ):
             b.assign(a.numpy())
     _check(model, converted, specs, example)
     return converted
@@ -61,9 +65,15 @@ def _check(model: keras.Model, converted: keras.Model, specs: Any, example: Any)
         shape = [declared.shape[0] or 3, *(n or 32 for n in spec.shape[1:])]
         return probes.make_input(random, model, spec, shape, vocabulary if len(shape) < 3 else None)
 
-    inputs = keras.tree.map_structure(make, specs, private.declared_inputs(model)[0]) if example is None else example
+    inputs = (
+        keras.tree.map_structure(make, specs, private.declared_inputs(model)[0])
+        if example is None
+        else example
+    )
     recurrent = [k for m in (model, converted) for k in private.all_layers(m) if isinstance(k, RECURRENT)]
     inputs = keras.tree.map_structure(tf.convert_to_tensor, inputs)
     with overridden((k, "stateful", False) for k in recurrent), portable():
         actual, expected = (tf.function(m, autograph=False)(inputs) for m in (converted, model))
-    probes.check_same(actual, expected, probes.tolerance(model), "The converted model differs from the original")
+    probes.check_same(
+        actual, expected, probes.tolerance(model), "The converted model differs from the original"
+    )

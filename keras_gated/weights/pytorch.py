@@ -22,7 +22,9 @@ def load_torch_weights(layers: Any, state_dict: Mapping[str, Any], *, prefix: st
         state_dict: Arrays, or CPU tensors, under PyTorch's names.
         prefix: What precedes those names, such as "encoder.rnn.". Other entries are ignored.
     """
-    remaining = {name.removeprefix(prefix): value for name, value in state_dict.items() if name.startswith(prefix)}
+    remaining = {
+        name.removeprefix(prefix): value for name, value in state_dict.items() if name.startswith(prefix)
+    }
     changes: arrays.Assignments = []
     for depth, layer in enumerate(_recurrent_layers(layers)):
         pair = isinstance(layer, keras.layers.Bidirectional)
