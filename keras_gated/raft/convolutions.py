@@ -146,7 +146,7 @@ def transforms(window: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def rewrite(graph: onnx.GraphProto) -> None:
     """Replace the convolutions of `graph` that have a faster form by calls to `FUNCTIONS`."""
     shapes = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
-    nodes = []
+    nodes: list[onnx.NodeProto] = []
     for node in graph.node:
         is_plain = node.op_type == "Conv" and node.input[1] in shapes
         nodes += _forms(graph, node, shapes[node.input[1]]) if is_plain else [node]

@@ -91,7 +91,7 @@ def _convert(model: Any) -> onnx.ModelProto:
     proto = onnx.inliner.inline_local_functions(proto)
     del proto.opset_import[1:]
     _compact(proto.graph)
-    defaults = {
+    defaults: dict[str, np.ndarray] = {
         "iterations": np.array(model.iterations, np.int64),
         "initial_flow": np.zeros((1, 1, 1, 2), np.float32),
         "features1": np.zeros((0, 1, 1, widths.features), np.float32),

@@ -78,7 +78,7 @@ def _pairs(count: int) -> str:
 def _truths(path: Path, clip: Clip) -> dict[str, Path]:
     """The file of true flow for each pair that has one, by the pair's name."""
     if not path.is_dir():
-        if clip.count != 2:
+        if not clip.is_pair:
             raise ServingError(f"For several pairs, --truth must be a folder, and {path} is not one.")
         read_flow(path)  # fails now, and not after the work
         return {clip.name(0): path}
@@ -100,7 +100,7 @@ class _Target:
     def __init__(self, output: str, format: str | None, clip: Clip, truths: dict[str, Path]) -> None:
         self._output = path = Path(output)
         self._is_folder = path.is_dir() or output.endswith(("/", os.sep)) or not path.suffix
-        if not self._is_folder and clip.count != 2:
+        if not self._is_folder and not clip.is_pair:
             raise ServingError(f"Each pair gets its own file, so -o must be a folder, like {path.stem}/.")
         self.format = (format or "flo") if self._is_folder else format_of(path, format)
         written = path.resolve()

@@ -108,6 +108,10 @@ class Clip:
     def is_video(self) -> bool:
         return len(self.files) == 1
 
+    @property
+    def is_pair(self) -> bool:
+        return len(self.files) == 2
+
     def name(self, index: int) -> str:
         """What to call the flow that starts at a frame."""
         return f"{index:06d}" if self.is_video else self.files[index].stem
