@@ -1,0 +1,1 @@
+"""RAFT against torchvision."""
