@@ -83,6 +83,8 @@ def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, weight: Any, t
 
 
 def build_metrics(model: keras.Model, y: Any, y_pred: Any) -> None:
-    """Make the variables of a model's compiled metrics."""
-    if model._compile_metrics is not None and not model._compile_metrics.built:
-        model._compile_metrics.build(y, y_pred)
+    """Make the variables of a model's compiled metrics, and of those that track each output's loss."""
+    for part in (model._compile_metrics, model._compile_loss):
+        if part is not None and not part.built:
+            with tf.init_scope():
+                part.build(y, y_pred)

@@ -56,6 +56,14 @@ def _select(graph: Any, node: Any, name: str, args: Any) -> None:
     node.type = "Or"
 
 
+def _erfc(graph: Any, node: Any, name: str, args: Any) -> None:
+    """GELU needs this, and tf2onnx lacks it."""
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(graph.get_dtype(node.input[0]))
+    one = graph.make_const(f"{name}_one", np.ones((), dtype))
+    graph.replace_inputs(node, [one.output[0], graph.make_node("Erf", [node.input[0]]).output[0]])
+    node.type = "Sub"
+
+
 class _Errors(logging.Handler):
     """tf2onnx logs an error and carries on, so its log is the only sign of failure."""
 
@@ -81,7 +89,7 @@ def to_onnx(
         names[:] = results
         return list(results.values())
 
-    handlers = {"PyFuncStateless": (_named_operator, []), "SelectV2": (_select, [])}
+    handlers = {"PyFuncStateless": (_named_operator, []), "SelectV2": (_select, []), "Erfc": (_erfc, [])}
     log, errors = logging.getLogger("tf2onnx"), _Errors()
     propagate, log.propagate = log.propagate, False
     log.addHandler(errors)

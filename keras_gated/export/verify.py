@@ -59,8 +59,9 @@ class Checker:
                         break
                 except tf.errors.OpError as error:
                     if scale == 16:
+                        cause = error.message.strip().splitlines()[-2:][0].strip()
                         raise ValueError(
-                            f"Keras cannot run the check's inputs. Pass `example=`. {error.message}"
+                            f"Keras cannot run the check's inputs. Pass `example=`. {cause}"
                         ) from None
             yield batch
 

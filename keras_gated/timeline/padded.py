@@ -62,6 +62,7 @@ class PaddedCall:
         self.recurrent: list[Clock] = []
         self.initial: list[Clock] = []
         self._following = True
+        self._lost_masks: dict[object, tf.Tensor | None] = {}
 
     def __call__(self, inputs: Any, clocks: Sequence[Clock | None], training: bool) -> Any:
         """Call the model. `clocks` has an entry for each flat input: None unless its axis 1 is time."""
@@ -74,6 +75,10 @@ class PaddedCall:
         """The clock whose steps are the tensor's axis 1."""
         label = self.labels.of(tensor)
         return label.root if isinstance(label, Clock) else None
+
+    def mask_of(self, output: tf.Tensor) -> tf.Tensor | None:
+        """An output's Keras mask, even if a last `TimeDistributed` has lost it."""
+        return self._lost_masks.get(output.ref(), private.get_keras_mask(output))
 
     def _handle(self, layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         labels = self.labels
@@ -169,6 +174,8 @@ class PaddedCall:
 
         label = self.labels.of(x)
         clock = label.root if isinstance(label, Clock) else None
+        if clock and (other := self.clock_of(given.get("mask"))):  # a mask that is an input of its own
+            clock.merge(other)
         lengths = clock and clock.lengths
         states = [self.labels.of(s) for s in keras.tree.flatten(initial_state)]
         self.recurrent += [clock] if clock else []
@@ -206,7 +213,9 @@ class PaddedCall:
     def run_other(self, layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run a layer that is not recurrent."""
         if type(layer) is keras.layers.TimeDistributed:
-            return stock.time_distributed(layer, *args, **kwargs)
+            result = stock.time_distributed(layer, *args, **kwargs)
+            self._lost_masks[result.ref()] = kwargs.get("mask")
+            return result
         return call(*args, **kwargs)
 
     def run_recurrent(

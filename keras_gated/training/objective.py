@@ -72,7 +72,7 @@ def run(
     weights = weights * len(outputs) if len(weights) == 1 else weights
     kept = []
     for output, target, weight in zip(outputs, targets, weights, strict=True):
-        clock, mask = call.clock_of(output), private.get_keras_mask(output)
+        clock, mask = call.clock_of(output), call.mask_of(output)
         if clock is not None:
             target = target[:, steps]
             if weight is not None:

@@ -69,7 +69,6 @@ class Step:
 
     def _build_metrics(self, *flat: tf.Tensor) -> None:
         scored = self._score(*nests.pack(self._form, flat))
-        self._compute_loss(scored, scored.weight)
         private.build_metrics(self.model, scored.y, scored.y_pred)
 
     def _step(self, *flat: tf.Tensor) -> Any:

@@ -1,7 +1,12 @@
 """One small training run. As a script, it is a process to kill or a worker of a cluster."""
 
+import fcntl
+import json
 import os
 import signal
+import socket
+import struct
+import subprocess
 import sys
 
 import keras
@@ -16,13 +21,13 @@ X = ragged(LENGTHS, 3)
 Y = [np.cumsum(x[:, :2], axis=0) for x in X]
 
 
-def train(noise=0.0, callbacks=(), strategy=None, **options):
+def train(noise=0.0, callbacks=(), strategy=None, epochs=3, **options):
     with (strategy or tf.distribute.get_strategy()).scope():
         layer = kg.GRU(4, return_sequences=True, dropout=noise, seed=1)
         parts = [keras.Input((None, 3)), layer, keras.layers.Dropout(noise, seed=2), keras.layers.Dense(2)]
         model = randomized(keras.Sequential(parts))
         trainer = kg.Trainer(model, keras.optimizers.Adam(0.05, global_clipnorm=0.5), "mse", ["mae"])
-    history = trainer.fit(X, Y, batch_size=5, epochs=3, window=4, callbacks=callbacks, verbose=0, **options)
+    history = trainer.fit(X, Y, batch_size=5, epochs=epochs, window=4, callbacks=callbacks, verbose=0, **options)
     return model.get_weights(), history.history
 
 
@@ -37,8 +42,26 @@ class Killer(keras.callbacks.Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+def launch_cluster(folder):
+    """Run two workers. The caller has put this process in a new network namespace, whose loopback is down."""
+    set_interface_flags, up = 0x8914, 1
+    fcntl.ioctl(socket.socket(), set_interface_flags, struct.pack("16sH14x", b"lo", up))
+    workers = []
+    for index in range(2):
+        config = {"cluster": {"worker": ["127.0.0.1:2222", "127.0.0.1:2223"]}, "task": {"type": "worker", "index": index}}
+        command = [sys.executable, "-m", "tests.training.runs", "worker", f"{folder}/{index}.npz"]
+        workers.append(subprocess.Popen(command, env=os.environ | {"TF_CONFIG": json.dumps(config)}))
+    try:
+        return any(worker.wait(timeout=200) for worker in workers)
+    finally:
+        for worker in workers:
+            worker.kill()
+
+
 if __name__ == "__main__":
     mode, path = sys.argv[1:]
+    if mode == "cluster":
+        sys.exit(launch_cluster(os.path.dirname(path)))
     if mode == "killed":
         train(0.3, [scheduler(), Killer()], checkpoint=path, checkpoint_every=1)
     if mode == "mirrored":

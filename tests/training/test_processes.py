@@ -1,9 +1,8 @@
 """Runs that are killed or distributed, against one unbroken process."""
 
 import json
-import os
+import shutil
 import signal
-import socket
 import subprocess
 import sys
 
@@ -16,24 +15,16 @@ import keras_gated as kg
 from tests.registry import assert_close, normal, randomized
 from tests.training import runs
 
-
-def start(*arguments, **variables):
-    return subprocess.Popen(
-        [sys.executable, "-m", "tests.training.runs", *arguments], env=os.environ | variables
-    )
+ISOLATED = ("unshare", "--map-root-user", "--net")  # a network that has only the loopback interface
 
 
-def finish(processes):
-    try:
-        return [process.wait(timeout=200) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
+def run(*arguments, prefix=()):
+    return subprocess.run([*prefix, sys.executable, "-m", "tests.training.runs", *arguments], timeout=300).returncode
 
 
 def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
     path = tmp_path / "run.npz"
-    assert finish([start("killed", path)]) == [-signal.SIGKILL]
+    assert run("killed", path) == -signal.SIGKILL
     resumed = runs.train(0.3, [runs.scheduler()], checkpoint=path)
     assert_close(resumed, runs.train(0.3, [runs.scheduler()]), 1e-6)
     with pytest.raises(ValueError, match="different seed"):
@@ -67,22 +58,17 @@ def test_other_files_are_not_taken_for_checkpoints(tmp_path):
         runs.train(checkpoint=tmp_path / "new.npz")
 
 
-def free_address():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+def can_isolate():
+    return shutil.which("unshare") and subprocess.run([*ISOLATED, "true"], capture_output=True).returncode == 0
 
 
-@pytest.mark.parametrize("mode", ["mirrored", "workers"])
-def test_distributed_training_equals_one_process(mode, tmp_path):
-    cluster = {"worker": [free_address(), free_address()]}
-    configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}}) for i in range(2)]
-    settings = [{}] if mode == "mirrored" else [{"TF_CONFIG": config} for config in configs]
-    processes = [start(mode, tmp_path / f"{i}.npz", **variables) for i, variables in enumerate(settings)]
-    assert finish(processes) == [0] * len(settings)
+@pytest.mark.parametrize(("mode", "results"), [("mirrored", 1), ("cluster", 2)])
+def test_distributed_training_equals_one_process(mode, results, tmp_path):
+    if mode == "cluster" and not can_isolate():
+        pytest.skip("needs a network namespace, as TensorFlow's workers listen on every interface")
+    assert run(mode, tmp_path / "0.npz", prefix=ISOLATED if mode == "cluster" else ()) == 0
     weights, history = runs.train()
-    for index in range(len(settings)):
+    expected = [*weights, *(np.array(history[name]) for name in sorted(history))]
+    for index in range(results):
         with np.load(tmp_path / f"{index}.npz") as found:
-            assert_close(
-                list(found.values()), [*weights, *(np.array(history[name]) for name in sorted(history))], 1e-4
-            )
+            assert_close(list(found.values()), expected, 1e-4)

@@ -1,0 +1,75 @@
+"""A layer-norm LSTM and a user's own cell, beside the same cells written for `keras.layers.RNN`."""
+
+import keras
+import tensorflow as tf
+from keras import ops
+
+import keras_gated as kg
+from benchmarks.dense import SHAPES
+from benchmarks.measure import print_table
+from benchmarks.steps import race
+
+
+class MinimalGatedUnit(kg.Cell):
+    gates = ("f", "n")
+
+    def step(self, x, state, recur):
+        (h,) = state
+        f = ops.sigmoid(x[0] + recur(h, "f")[0])
+        n = ops.tanh(x[1] + recur(f * h, "n")[0])
+        return {"h": (1 - f) * h + f * n}
+
+
+class Plain(keras.Layer):
+    """An ordinary Keras cell with a copy of the weights of one of ours."""
+
+    def __init__(self, like: kg.Cell) -> None:
+        super().__init__()
+        self.state_size, self.units = like.state_widths, like.units
+        self.w = [self.add_weight(shape=w.shape, name=w.name) for w in like.weights]
+        self.set_weights(like.get_weights())
+
+
+class PlainUnit(Plain):
+    def call(self, x, states):
+        (h,), (kernel, recurrent, bias) = states, self.w
+        x_f, x_n = ops.split(x @ kernel + bias, 2, -1)
+        f = ops.sigmoid(x_f + h @ recurrent[:, : self.units])
+        h = (1 - f) * h + f * ops.tanh(x_n + (f * h) @ recurrent[:, self.units :])
+        return h, [h]
+
+
+class PlainNormedLSTM(Plain):
+    def call(self, x, states):
+        def norm(values, gain):
+            mean, variance = ops.moments(values, [-1], keepdims=True)
+            return (values - mean) * ops.rsqrt(variance + 1e-5) * gain
+
+        (h, c), (kernel, recurrent, bias, x_gain, h_gain, c_gain, c_offset) = states, self.w
+        i, f, g, o = ops.split(norm(x @ kernel, x_gain) + norm(h @ recurrent, h_gain) + bias, 4, -1)
+        c = ops.sigmoid(f) * c + ops.sigmoid(i) * ops.tanh(g)
+        h = ops.sigmoid(o) * ops.tanh(norm(c, c_gain) + c_offset)
+        return h, [h, c]
+
+
+def main() -> None:
+    kinds = {
+        "Layer-norm LSTM": (lambda units: kg.LSTMCell(units, layer_norm=True), PlainNormedLSTM),
+        "Minimal gated unit": (MinimalGatedUnit, PlainUnit),
+    }
+    rows = []
+    for name, (make, plain) in kinds.items():
+        for *shape, units in SHAPES[:4]:
+            x, ours = tf.random.normal(shape, seed=0), kg.RNN(make(units), return_sequences=True)
+            ours.build(x.shape)
+            # At full size, a new layer-norm LSTM is chaotic, and no two roundings of its gradient agree.
+            for weight in ours.weights:
+                weight.assign(0.2 * weight if weight.name == "recurrent_gain" else weight)
+            t = race(ours, keras.layers.RNN(plain(ours.cell), return_sequences=True), x, rounds=3)
+            times = [f"{t[who] * 1e3:.1f}" for who in ("ours", "graph", "xla")]
+            rows.append([name, (*shape, units), *times, f"{t['stock'] / t['ours']:.2f}x"])
+    print_table(
+        "Other cells' training step, ms",
+        ["Cell", "Batch, steps, in, units", "Ours", "Keras", "Keras, XLA", "Ratio"],
+        rows,
+    )

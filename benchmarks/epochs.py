@@ -1,0 +1,67 @@
+"""Two epochs on sequences of many lengths, compilation included."""
+
+import time
+
+import keras
+import numpy as np
+
+import keras_gated as kg
+from benchmarks.fresh import in_new_process
+from benchmarks.measure import print_table
+
+ROWS, FEATURES, UNITS = 32, 32, 64
+
+
+def build(module, name: str, *before: keras.Layer) -> keras.Model:
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential(
+        [keras.Input((None, FEATURES)), *before, getattr(module, name)(UNITS), keras.layers.Dense(1)]
+    )
+    random = np.random.default_rng(0)
+    model.set_weights([random.normal(0, 0.1, w.shape) for w in model.weights])
+    model.compile("sgd", "mse")
+    return model
+
+
+def varying(ours: bool, name: str) -> tuple[float, float]:
+    """`model.fit` on 240 batches that all differ in length. Returns the time and the last loss."""
+    random = np.random.default_rng(0)
+    batches = [
+        random.normal(size=(ROWS, steps, FEATURES)).astype("float32")
+        for steps in random.permutation(240) + 10
+    ]
+    model, start = build(kg if ours else keras.layers, name), time.perf_counter()
+    data = ((x, x[:, -1, :1]) for x in batches * 3)
+    history = model.fit(data, steps_per_epoch=len(batches), epochs=2, shuffle=False, verbose=0).history
+    return time.perf_counter() - start, history["loss"][-1]
+
+
+def ragged(ours: bool, name: str) -> tuple[float, float]:
+    """240 batches' worth of log-normal lengths. Returns the time, and the loss before training."""
+    random = np.random.default_rng(0)
+    lengths = np.clip(random.lognormal(np.log(40), 0.6, 240 * ROWS).astype(int), 1, 200)
+    x = [random.normal(size=(steps, FEATURES)).astype("float32") for steps in lengths]
+    y = np.array([sequence[-1, :1] for sequence in x])
+    model = build(kg, name) if ours else build(keras.layers, name, keras.layers.Masking())
+    x = x if ours else keras.utils.pad_sequences(x, dtype="float32", padding="post")
+    runner, before = kg.Trainer(model) if ours else model, model.get_weights()
+    start = time.perf_counter()
+    runner.fit(x, y, batch_size=ROWS, epochs=2, verbose=0)
+    seconds = time.perf_counter() - start
+    model.set_weights(before)
+    return seconds, runner.evaluate(x[:64], y[:64])["loss"] if ours else model.evaluate(
+        x[:64], y[:64], verbose=0
+    )
+
+
+def main(names=("LSTM", "GRU")) -> None:
+    rows = []
+    for name in names:
+        for title, run in (
+            ("`model.fit`, every batch another length", varying),
+            ("`Trainer` on lists; `fit` on padded", ragged),
+        ):
+            (ours, loss), (stock, stock_loss) = (in_new_process(run, side, name) for side in (True, False))
+            np.testing.assert_allclose(loss, stock_loss, rtol=1e-3)
+            rows.append([title, name, f"{ours:.1f}", f"{stock:.1f}", f"{stock / ours:.2f}x"])
+    print_table("Two epochs, s", ["Work", "Layer", "Ours", "Keras", "Ratio"], rows)

@@ -1,0 +1,48 @@
+"""Peak memory, as the growth of a new process's resident size once it has run a short sequence. Linux only."""
+
+import re
+from pathlib import Path
+
+import keras
+import tensorflow as tf
+
+import keras_gated as kg
+from benchmarks.fresh import in_new_process
+from benchmarks.measure import print_table
+
+
+def megabytes(field: str) -> float:
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def growth(ours: bool, name: str, shape: tuple[int, ...], training: bool) -> float:
+    arguments = (32, 3, 1, "same") if "Conv" in name else (128,)
+    layer = getattr(kg if ours else keras.layers, name)(*arguments, return_sequences=training)
+    layer.build((None, None, *shape[2:]))
+
+    @tf.function(input_signature=[tf.TensorSpec([None, None, *shape[2:]])])
+    def run(x: tf.Tensor) -> object:
+        if not training:
+            return layer(x)
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(layer(x, training=True)))
+        return tape.gradient(loss, layer.trainable_weights)
+
+    x = tf.random.normal(shape)
+    run(x[:, :4])
+    Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
+    before = megabytes("VmRSS")
+    run(x)
+    return megabytes("VmHWM") - before
+
+
+def main() -> None:
+    cases = [(name, (32, 2000, 64), True) for name in ("LSTM", "GRU")]
+    cases += [("LSTM", (32, steps, 64), False) for steps in (2000, 20000)]
+    cases += [("ConvLSTM2D", (4, steps, 32, 32, 4), False) for steps in (30, 300)]
+    rows = [
+        [name, "training" if training else "inference", shape]
+        + [f"{in_new_process(growth, ours, name, shape, training):.0f}" for ours in (True, False)]
+        for name, shape, training in cases
+    ]
+    print_table("Peak memory beyond the input, MB", ["Layer", "Work", "Input", "Ours", "Keras"], rows)

@@ -1,0 +1,34 @@
+"""Imports run one way, and private names of Keras and TensorFlow stay in one module."""
+
+import ast
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+# A part may import only those before it.
+ORDER = [
+    *("private", "arguments", "tensors", "probes", "datasets", "plots", "cells", "scan", "layers", "timeline"),
+    *("weights", "insight", "training", "export", "raft", "api", "demo", "cli", "__init__"),
+]
+
+
+def imports(package):
+    for path in (ROOT / package).rglob("*.py"):
+        part = path.relative_to(ROOT / package).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((part, prefix + alias.name) for alias in node.names)
+
+
+def test_imports_run_one_way():
+    inner = [(part, name.split(".")[1]) for part, name in imports("keras_gated") if name.startswith("keras_gated.")]
+    assert inner and [(a, b) for a, b in inner if ORDER.index(b) > ORDER.index(a)] == []
+
+
+def test_private_modules_are_imported_in_one_place():
+    hidden = ("keras.src", "tensorflow.python", "tensorflow.compiler")
+    assert {part for part, name in imports("keras_gated") if name.startswith(hidden)} == {"private"}
+
+
+def test_serving_imports_no_framework():
+    assert not {name.split(".")[0] for _, name in imports("serving")} & {"tensorflow", "keras", "keras_gated"}
