@@ -37,11 +37,11 @@ def lstm() -> None:
         stock.set_weights(ours.get_weights())
         t = race(ours, stock, x, rounds=3)
         ratios.append(t["stock"] / t["ours"])
-        times = [f"{t[who] * 1e3:.0f}" for who in ("ours", "graph", "xla")]
+        times = [f"{t[who] * 1e3:.0f}" for who in ("ours", "stock")]
         rows.append([shape, *times, f"{ratios[-1]:.2f}x", share_of_peak(shape, 4, t["ours"])])
-    rows.append(["Geometric mean", "", "", "", f"**{geometric_mean(ratios):.2f}x**", ""])
+    rows.append(["Geometric mean", "", "", f"**{geometric_mean(ratios):.2f}x**", ""])
     print_table(
-        "ConvLSTM2D training step, ms", [COLUMN, "Ours", "Keras", "Keras, XLA", "Ratio", "Of peak"], rows
+        "ConvLSTM2D training step, ms", [COLUMN, "Ours", "Keras", "Ratio", "Of peak"], rows
     )
 
 

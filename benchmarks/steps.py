@@ -38,16 +38,15 @@ def race(
     steps = {
         "ours": training_step(ours, x),
         "graph": training_step(stock, x),
-        "xla": training_step(stock, x, True),
     }
+    if x.shape.rank == 3:  # XLA makes a stock convolutional loop 9 to 29 times slower
+        steps["xla"] = training_step(stock, x, xla=True)
     answers = [summary(ours if name == "ours" else stock, step()) for name, step in steps.items()]
     for answer in answers[1:] + ([torch.answer] if torch else []):
         np.testing.assert_allclose(answers[0], answer, rtol=2e-3)
-    samplers = {name: clocked(step) for name, step in steps.items()} | (
-        {"torch": torch.sample} if torch else {}
-    )
-    times = interleave(samplers, rounds)
-    return times | {"stock": min(times["graph"], times["xla"])}
+    samplers = {name: clocked(step) for name, step in steps.items()}
+    times = interleave(samplers | ({"torch": torch.sample} if torch else {}), rounds)
+    return times | {"stock": min(times["graph"], times.get("xla", np.inf))}
 
 
 class Torch:

@@ -14,6 +14,8 @@ MAX_ROWS = 512
 GOOD_STEPS = 1024
 # Fewer rows than this waste the matrix products, so long sequences go past GOOD_STEPS to reach it.
 GOOD_ROWS = 16
+# Frames fill the products by themselves, and small batches of them share out evenly among the cores.
+GOOD_PIXELS = 1024
 # Hard limits, which only a single record may pass. Steps stand in for the hidden layers' unknown sizes,
 # and as a convolutional layer has its units at every pixel, each pixel of a frame counts as a step.
 MAX_STEPS = 2**16
@@ -111,7 +113,7 @@ def _cut(steps: list[int], per_step: int, besides: int, pixels: int) -> Iterator
     while start < len(steps):
         longest = steps[start]
         rows = min(
-            max(GOOD_ROWS, GOOD_STEPS // longest),
+            max(GOOD_ROWS, GOOD_STEPS // longest) if pixels == 1 else GOOD_PIXELS // pixels,
             MAX_ROWS,
             MAX_STEPS // (longest * pixels),
             MAX_ELEMENTS // (longest * per_step + besides),

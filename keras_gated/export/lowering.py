@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_gated.cells.recurrence import Tensors
-from keras_gated.export import native
+from keras_gated.export import native, planar
 from keras_gated.layers.rnn import RNN
 from keras_gated.tensors import dimensions
 from keras_gated.timeline.carry import Carry, Resumed
@@ -91,6 +91,9 @@ class ExportedCall(PaddedCall):
         begun = [True if is_zero else None for is_zero in zero]
         if mask is not None or (parts[0].zero_output_for_mask and not layer.return_sequences):
             mask, lengths = without_padding(mask, lengths, x), None
+        forward_only = not pair and not layer.go_backwards and carry is None
+        if forward_only and layer.return_sequences and not layer.return_state and native.obstacle(layer):
+            lengths = None  # padding comes last, so it reaches only outputs that are trimmed
         resumed = None if carry is None else Resumed(carry, layer, states[0], zero[0])
         if resumed:
             states, zero, begun = [resumed.state], [False], [begun[0] or resumed.begun]
@@ -127,8 +130,9 @@ class ExportedCall(PaddedCall):
         """Choose a route and run it. See `native.run`."""
 
         def loop() -> list[tuple[Tensors, Tensors]]:
+            valid = without_padding(mask, lengths, x)
             runs = [
-                p.run(x, s, without_padding(mask, lengths, x), False)
+                planar.run(p, x, s, valid) if self.onnx and planar.applies(p) else p.run(x, s, valid, False)
                 for p, s in zip(parts, states, strict=True)
             ]
             return [

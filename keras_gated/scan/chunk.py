@@ -74,7 +74,7 @@ class Chunk:
     ) -> tuple[Tensors, Any, list[tf.Tensor | None]]:
         """Return the gradients of the state, of (feeds, maps, weights), and of the projected inputs.
 
-        `flipped` holds the maps' kernels, transposed.
+        `flipped` holds the maps' kernels, after `flip`.
         """
         loops, program = self.loops, self.loops.program
         inputs, mask = nests.each(swap, (given.inputs, given.mask))

@@ -11,6 +11,7 @@ from keras_gated.tensors import dimensions
 
 # A chunk holds about this many state values, so that its buffers stay in cache...
 CHUNK_VALUES = 1 << 15
+FRAME_CHUNK_VALUES = 1 << 17  # frames are large, and a chunk of one step would be all overhead
 # ...but no fewer rows than make an efficient product, and no more steps than this.
 CHUNK_ROWS = 512
 CHUNK_STEPS = 256
@@ -50,7 +51,8 @@ class Grid:
         )
         self.length, self.chunks = None, 1
         if chunked:
-            wanted = max(CHUNK_VALUES // width, CHUNK_ROWS) * self.shards
+            values = CHUNK_VALUES if len(space) == 1 else FRAME_CHUNK_VALUES
+            wanted = max(values // width, CHUNK_ROWS) * self.shards
             self.length = most(1, least(wanted // most(positions, 1), CHUNK_STEPS))
             self.chunks = tf.maximum(1, (self.steps + self.length - 1) // self.length)
 

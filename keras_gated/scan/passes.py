@@ -9,6 +9,7 @@ from keras_gated.cells.recurrence import Tensors
 from keras_gated.scan import nests
 from keras_gated.scan.chunk import Chunk, Operands
 from keras_gated.scan.grid import Grid, sweep
+from keras_gated.scan.program import flip
 from keras_gated.tensors import swap
 
 
@@ -94,7 +95,7 @@ class Passes:
         self, given: Operands, d_outputs: Tensors, d_state: Tensors, saved: Any, to_inputs: bool
     ) -> list[tf.Tensor]:
         plan, grid = self.plan, self._grid(given)
-        flipped = [tf.transpose(kernel) for kernel, _ in given.maps]
+        flipped = [flip(kernel) for kernel, _ in given.maps]
         shared = (list(given.feeds), list(given.maps), list(given.weights))
 
         def no_gradients(count: Any) -> Any:

@@ -4,6 +4,7 @@ No derivative is written by hand. The step is traced once under a tape. The forw
 derivative reads are the ones to save, and each loop replays only its own part of the graph.
 """
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -33,7 +34,7 @@ class Program:
         inputs, state, maps, weights, constants, mask: The step's arguments.
         new_state: Its result.
         applied: For each application of a map, the map's index and its input.
-        d_new_state, flipped: The derivative's arguments. The second holds each dense kernel's transpose.
+        d_new_state, flipped: The derivative's arguments. The second holds each kernel after `flip`.
         d_inputs, d_state, d_weights: Its results. None where there is no dependence.
         d_applied: For each application of a map, the gradient at its output.
         saved: The forward values that the derivative and the kernels' gradients need.
@@ -64,7 +65,7 @@ class Program:
             [free_rows(c) for c in recurrence.constants],
             tf.TensorSpec([None], tf.bool) if masked else None,
             states,
-            [tf.TensorSpec(m.kernel.shape[::-1], m.kernel.dtype) for m in recurrence.maps],
+            [tf.TensorSpec([*k.shape[:-2], k.shape[-1], k.shape[-2]], k.dtype) for _, k, _ in recurrence.maps],
         )
         self._function = function  # owns the graph
         self._operations = function.graph.get_operations()
@@ -95,10 +96,7 @@ class Program:
         def recorded(index: int) -> Any:
             def apply(x: tf.Tensor) -> tf.Tensor:
                 self.applied.append((index, x))
-                linear = self.maps[index]
-                outputs.append(
-                    linear(x) if linear.geometry.strides else _dense(linear, self.flipped[index], x)
-                )
+                outputs.append(_apply(self.maps[index], self.flipped[index], x))
                 tape.watch(outputs[-1])
                 return outputs[-1]
 
@@ -178,9 +176,26 @@ class Program:
         return [values[self.canonical(t).name] for t in wanted]
 
 
-def _dense(linear: Linear, flipped: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    """A dense map whose derivative uses a kernel transposed beforehand, which XLA multiplies faster."""
-    return tf.custom_gradient(lambda x: (linear(x), lambda d: tf.matmul(d, flipped)))(x)
+def flip(kernel: tf.Tensor) -> tf.Tensor:
+    """The kernel that takes a gradient back through a map from state to state."""
+    space = list(range(kernel.shape.rank - 2))
+    return tf.transpose(tf.reverse(kernel, space) if space else kernel, [*space, len(space) + 1, len(space)])
+
+
+def _apply(linear: Linear, flipped: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    """Apply a map, with a derivative that is another forward map, by a kernel flipped beforehand.
+
+    Inside a loop XLA runs a transposed product slower, and a transposed convolution 30 times slower.
+    """
+
+    def back(d: tf.Tensor) -> tf.Tensor:
+        window = flipped.shape[:-2]
+        if all(size % 2 for size in window):
+            return Linear(linear.geometry, flipped)(d)
+        padded = tf.pad(d, [(0, 0), *((size // 2, (size - 1) // 2) for size in window), (0, 0)])
+        return Linear(dataclasses.replace(linear.geometry, padding="valid"), flipped)(padded)
+
+    return tf.custom_gradient(lambda x: (linear(x), back))(x)
 
 
 def _aliases(operations: Sequence[tf.Operation]) -> dict[str, tf.Tensor]:
