@@ -23,7 +23,7 @@ def step(size: str, batch: int = 2, rounds: int = 3) -> None:
     def our_step() -> float:
         marks = []
 
-        def mark(*_: object) -> None:
+        def mark(batch: int, logs: object = None) -> None:
             marks.append(time.perf_counter())
 
         clock = keras.callbacks.LambdaCallback(on_train_batch_begin=mark, on_train_batch_end=mark)
