@@ -76,7 +76,8 @@ class RAFT(keras.Model):
         Other arguments go to the constructor.
         """
         tensors = checkpoints.read(path)
-        kwargs = {"size": checkpoints.size_of(tensors), "freeze_batch_norm": True} | kwargs
+        kwargs.setdefault("size", checkpoints.size_of(tensors))
+        kwargs.setdefault("freeze_batch_norm", True)
         model = cls(**kwargs)
         checkpoints.load(model, tensors, path)
         return model

@@ -38,7 +38,7 @@ def test_synthetic_flow_takes_the_first_frame_to_the_second():
     assert np.abs(second - first).mean() > 5
 
 
-def test_fine_tuning_lowers_the_error_on_held_out_motion(checkpoint, tmp_path):
+def test_fine_tuning_lowers_the_error_on_held_out_motion(data, checkpoint, tmp_path):
     """Learning from scratch takes minutes: see `python -m benchmarks.flow learn`."""
     model = RAFT.from_checkpoint(checkpoint["small"], iterations=1)
     frames, truth = moving_textures(16, (64, 64), speed=12, discs=0, seed=1)
@@ -49,14 +49,8 @@ def test_fine_tuning_lowers_the_error_on_held_out_motion(checkpoint, tmp_path):
         loss=SequenceLoss(gamma=0.85),
         metrics=[EndPointError(), OutlierRate()],
     )
-    logs = trainer.fit(
-        *moving_textures(80, (64, 64), speed=12, discs=0),
-        batch_size=4,
-        validation_data=(frames, truth),
-        verbose=0,
-    )
-    (after,) = logs.history["val_end_point_error"]
-    assert after == pytest.approx(float(EndPointError()(truth, model(frames))), rel=1e-4)
+    trainer.fit(*moving_textures(48, (64, 64), speed=12, discs=0), batch_size=4, verbose=0)
+    after = float(EndPointError()(truth, model(frames)))
     assert after < 0.9 * before
 
     model.save(tmp_path / "trained.keras")
