@@ -2,21 +2,26 @@ PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint notebooks bench
 
 demo: .venv/installed
 	$(BIN)/keras-gated demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadgroup
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/installed-dev .peers/torch/installed
+notebooks: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 notebooks/check.py
+
+bench: .venv/installed-dev $(patsubst %,.peers/%/installed,torch torchvision litserve mlserver)
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.serve
+	$(BIN)/python -m benchmarks.flow
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

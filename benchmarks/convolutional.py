@@ -40,9 +40,7 @@ def lstm() -> None:
         times = [f"{t[who] * 1e3:.0f}" for who in ("ours", "stock")]
         rows.append([shape, *times, f"{ratios[-1]:.2f}x", share_of_peak(shape, 4, t["ours"])])
     rows.append(["Geometric mean", "", "", f"**{geometric_mean(ratios):.2f}x**", ""])
-    print_table(
-        "ConvLSTM2D training step, ms", [COLUMN, "Ours", "Keras", "Ratio", "Of peak"], rows
-    )
+    print_table("ConvLSTM2D training step, ms", [COLUMN, "Ours", "Keras", "Ratio", "Of peak"], rows)
 
 
 class PlainConvGRUCell(keras.Layer):

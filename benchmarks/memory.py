@@ -1,4 +1,4 @@
-"""Peak memory, as the growth of a new process's resident size once it has run a short sequence. Linux only."""
+"""Peak memory, as the growth of a new Linux process once it has run a short sequence."""
 
 import re
 from pathlib import Path

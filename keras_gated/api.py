@@ -30,7 +30,8 @@ from keras_gated.weights.convert import convert
 from keras_gated.weights.pytorch import load_torch_weights
 
 __all__ = [
-    "GRU", "LSTM", "RAFT", "RNN", "Bidirectional", "Cell", "ConvGRU1D", "ConvGRU2D", "ConvGRU3D", "ConvGRUCell",
+    "GRU", "LSTM", "RAFT", "RNN", "Bidirectional", "Cell", "ConvGRU1D", "ConvGRU2D", "ConvGRU3D",
+    "ConvGRUCell",
     "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D", "ConvLSTMCell", "Convolutional", "GRUCell", "LSTMCell",
     "SepConvGRU2D", "SepConvGRUCell", "SimpleRNN", "SimpleRNNCell", "Trainer", "convert", "datasets",
     "export_onnx", "export_saved_model", "gradient_flow", "load_arrays", "load_torch_weights", "plots",

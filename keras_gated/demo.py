@@ -20,9 +20,7 @@ def run(folder: Path) -> None:
     """Train a speaker classifier, export it, and predict the test set through `serving`."""
     folder.mkdir(parents=True, exist_ok=True)
     (train, train_labels), (test, test_labels) = kg.datasets.japanese_vowels()
-    print(
-        f"Japanese Vowels (Kudo, Toyama and Shimbo, CC BY 4.0): {len(train)} utterances to train on, {len(test)} to test"
-    )
+    print(f"Japanese Vowels (Kudo, Toyama and Shimbo, CC BY 4.0): {len(train)} training utterances")
 
     keras.utils.set_random_seed(0)
     frames = np.concatenate(train)
@@ -59,14 +57,12 @@ def run(folder: Path) -> None:
     predictor.predict(test)
     rate = len(test) / (time.perf_counter() - start)
     in_keras = np.concatenate([model.predict_on_batch(x[None]) for x in test])
+    gap = np.abs(served - in_keras).max()
     agreed = np.sum(served.argmax(1) == in_keras.argmax(1))
 
+    files = f"{folder}/vowels.onnx {folder}/test.parquet"
     print(f"\nAccuracy:   {np.mean(served.argmax(1) == test_labels):.1%}")
-    print(
-        f"Agreement:  {agreed} of {len(test)} labels as in Keras, largest difference {np.abs(served - in_keras).max():.1e}"
-    )
+    print(f"Agreement:  {agreed} of {len(test)} labels as in Keras, largest difference {gap:.1e}")
     print(f"Throughput: {rate:,.0f} sequences a second")
     print(f"Files:      {folder}/ holds vowels.keras, saved_model/, vowels.onnx and test.parquet")
-    print(
-        f"Next:       gated-serving predict {folder}/vowels.onnx {folder}/test.parquet -o {folder}/speakers.parquet"
-    )
+    print(f"Next:       gated-serving predict {files} -o {folder}/speakers.parquet")

@@ -6,8 +6,8 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common.masking import get_keras_mask
 from keras.src.backend.common.autocast_scope import AutocastScope
+from keras.src.backend.common.masking import get_keras_mask
 from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell
 from tensorflow.compiler.tf2xla.python.xla import dynamic_slice, dynamic_update_slice
 from tensorflow.python.eager import record

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Literal
 
 METADATA_KEY = "keras_gated.signature"
+FLOW_METADATA_KEY = "keras_gated.flow"
 FORMAT = 1
 
 Batching = Literal["padded", "equal", "single"]
@@ -89,6 +90,8 @@ class Signature:
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> "Signature":
         """Read the record back. Raises ValueError if it is missing, damaged or from a newer release."""
+        if FLOW_METADATA_KEY in metadata:
+            raise ValueError("it is a RAFT export. Run it with `gated-serving flow` or `FlowEstimator`.")
         if METADATA_KEY not in metadata:
             raise ValueError(
                 "it has no keras-gated signature. Export the Keras model with `keras-gated export`."

@@ -15,7 +15,9 @@ COMMAND = Path(sys.executable).with_name("keras-gated")
 
 def command(*arguments, cwd):
     """The real command, in an environment that has not quietened TensorFlow."""
-    return subprocess.run([COMMAND, *arguments], cwd=cwd, env={"PYTHONPATH": str(Path.cwd())}, capture_output=True, text=True)
+    return subprocess.run(
+        [COMMAND, *arguments], cwd=cwd, env={"PYTHONPATH": str(Path.cwd())}, capture_output=True, text=True
+    )
 
 
 def test_the_demo_reaches_its_accuracy(tmp_path):
@@ -25,14 +27,18 @@ def test_the_demo_reaches_its_accuracy(tmp_path):
     assert "370 of 370" in result.stdout
     words = re.search(r"Next: +gated-serving (.*)", result.stdout)[1].split()
     subprocess.run([sys.executable, "-m", "serving", *words], cwd=tmp_path, check=True)
-    assert {"vowels.onnx", "saved_model", "speakers.parquet"} <= {p.name for p in (tmp_path / "demo-output").iterdir()}
+    assert {"vowels.onnx", "saved_model", "speakers.parquet"} <= {
+        p.name for p in (tmp_path / "demo-output").iterdir()
+    }
 
 
 def test_a_stock_file_is_served_after_one_command(tmp_path, capsys):
     model = randomized(keras.Sequential([keras.Input((None, 3)), keras.layers.GRU(4)]))
     model.save(tmp_path / "stock.keras")
     for output in ("model.onnx", "saved"):
-        assert main(["export", str(tmp_path / "stock.keras"), "-o", str(tmp_path / output), "--streaming"]) == 0
+        assert (
+            main(["export", str(tmp_path / "stock.keras"), "-o", str(tmp_path / output), "--streaming"]) == 0
+        )
     assert "GRU (native)" in capsys.readouterr().out and (tmp_path / "saved" / "saved_model.pb").exists()
     records = ragged([4, 2], 3)
     assert_close(serving.Predictor(tmp_path / "model.onnx").predict(records), alone(model, records))
@@ -41,9 +47,16 @@ def test_a_stock_file_is_served_after_one_command(tmp_path, capsys):
 def test_a_user_s_cell_needs_its_module(tmp_path):
     LAYERS["own_cell"].model().save(tmp_path / "own.keras")
     failed = command("export", "own.keras", "-o", "own.onnx", cwd=tmp_path)
-    assert failed.returncode == 1 and failed.stderr.startswith("keras-gated: ") and "--import" in failed.stderr
+    assert (
+        failed.returncode == 1 and failed.stderr.startswith("keras-gated: ") and "--import" in failed.stderr
+    )
     assert "MinimalGatedUnit" in failed.stderr and "Traceback" not in failed.stderr
-    assert command("export", "own.keras", "-o", "own.onnx", "--import", "tests.registry", cwd=tmp_path).returncode == 0
+    assert (
+        command(
+            "export", "own.keras", "-o", "own.onnx", "--import", "tests.registry", cwd=tmp_path
+        ).returncode
+        == 0
+    )
 
 
 @pytest.mark.parametrize(("content", "message"), [(None, "no file"), (b"junk", "cannot load")])

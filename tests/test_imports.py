@@ -6,7 +6,18 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # A part may import only those before it.
 ORDER = [
-    *("private", "arguments", "tensors", "probes", "datasets", "plots", "cells", "scan", "layers", "timeline"),
+    *(
+        "private",
+        "arguments",
+        "tensors",
+        "probes",
+        "datasets",
+        "plots",
+        "cells",
+        "scan",
+        "layers",
+        "timeline",
+    ),
     *("weights", "insight", "training", "export", "raft", "api", "demo", "cli", "__init__"),
 ]
 
@@ -21,7 +32,9 @@ def imports(package):
 
 
 def test_imports_run_one_way():
-    inner = [(part, name.split(".")[1]) for part, name in imports("keras_gated") if name.startswith("keras_gated.")]
+    inner = [
+        (part, name.split(".")[1]) for part, name in imports("keras_gated") if name.startswith("keras_gated.")
+    ]
     assert inner and [(a, b) for a, b in inner if ORDER.index(b) > ORDER.index(a)] == []
 
 

@@ -22,7 +22,9 @@ def test_a_keras_file():
 
 
 def test_an_onnx_export():
-    assert_close(np.stack(serving.Predictor(STORED / "model.onnx").predict(RECORDS)), np.load(STORED / "outputs.npy"))
+    assert_close(
+        np.stack(serving.Predictor(STORED / "model.onnx").predict(RECORDS)), np.load(STORED / "outputs.npy")
+    )
 
 
 def test_a_checkpoint(tmp_path):

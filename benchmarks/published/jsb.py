@@ -73,9 +73,8 @@ def train() -> None:
             tried.append((min(losses), model))
         report = kg.export_onnx(min(tried, key=lambda pair: pair[0])[1], WORK / f"jsb-{name}.onnx")
         logits = np.concatenate(serving.Predictor(report.path).predict(inputs))
-        print(
-            f"{name}({units}): test {(np.logaddexp(0, logits) - logits * np.concatenate(targets)).sum(1).mean():.3f}"
-        )
+        nats = np.logaddexp(0, logits) - logits * np.concatenate(targets)
+        print(f"{name}({units}): test {nats.sum(1).mean():.3f}")
 
 
 def time_epoch() -> None:

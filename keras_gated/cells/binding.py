@@ -1,6 +1,7 @@
 """Turns a cell's equations, weights and options into a `Recurrence`."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -170,7 +171,7 @@ class Binding:
         gain = tf.convert_to_tensor((cell.input_gain, cell.recurrent_gain)[side])
         bias = self._biases(whole.dtype)[side]
         edges = block if side else sorted({*block, *(edge for b in self.blocks for edge in b)})
-        sizes = [(b - a) * units for a, b in zip(edges, edges[1:], strict=False)]
+        sizes = [(b - a) * units for a, b in itertools.pairwise(edges)]
         gates = []
         for first, size, group in zip(edges, sizes, tf.split(whole, sizes, -1), strict=False):
             columns = slice(first * units, first * units + size)

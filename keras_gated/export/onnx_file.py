@@ -58,7 +58,9 @@ def export_onnx(
             try:
                 checker.check_padding()
             except Exception as error:  # whatever went wrong, equal shapes are safe
-                signature = dataclasses.replace(signature, batching="equal", reason=str(error).strip().splitlines()[0])
+                signature = dataclasses.replace(
+                    signature, batching="equal", reason=str(error).strip().splitlines()[0]
+                )
     if signature.batching != "padded":
         inputs = tuple(dataclasses.replace(t, lengths=None) for t in signature.inputs)
         signature = dataclasses.replace(signature, inputs=inputs)

@@ -4,7 +4,6 @@ tf2onnx finds native operators only by matching the exact shape of a stock loop.
 traces a placeholder node whose token describes the operator, and the conversion swaps it in.
 """
 
-import collections
 import json
 import logging
 from collections.abc import Callable, Sequence
@@ -13,6 +12,8 @@ from typing import Any
 import numpy as np
 import onnx
 import tensorflow as tf
+
+from keras_gated.export.loop_weights import settle_loop_weights
 
 OPSET = 18
 _PREFIX = "keras_gated:"
@@ -113,29 +114,8 @@ def to_onnx(
     old = [value.name for value in (*model.graph.input, *model.graph.output)]
     new = [*(spec.name for spec in inputs), *names]
     _rename(model.graph, {name: f"{name}:inner" for name in new} | dict(zip(old, new, strict=True)))
-    _localize_kernels(model.graph)
+    settle_loop_weights(model.graph)
     return model
-
-
-def _uses(graph: onnx.GraphProto) -> collections.Counter[str]:
-    uses = collections.Counter(value.name for value in graph.output)
-    for node in graph.node:
-        uses.update(node.input)
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                uses.update(_uses(attribute.g))
-    return uses
-
-
-def _localize_kernels(graph: onnx.GraphProto) -> None:
-    """Move a loop's convolution weights into its body: onnxruntime packs only those for its fast kernels."""
-    everywhere, constants = _uses(graph), {tensor.name: tensor for tensor in graph.initializer}
-    for body in (a.g for node in graph.node for a in node.attribute if a.HasField("g")):
-        inside = _uses(body)
-        for name in dict.fromkeys(n for node in body.node if node.op_type == "Conv" for n in node.input[1:]):
-            if name in constants and inside[name] == everywhere[name]:
-                body.initializer.append(constants[name])
-                graph.initializer.remove(constants[name])
 
 
 def _rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:

@@ -42,7 +42,9 @@ def run(layer: RNN, x: tf.Tensor, state: Tensors, mask: Any) -> tuple[Tensors, T
 
     def step(xs: Tensors, old: Tensors, *_: Any) -> Any:
         projected = [flat(_convolve(feed, xs[0])) for feed in feeds]
-        return recurrence.step(projected, old, [functools.partial(recur, i) for i in range(len(maps))], (), ())
+        return recurrence.step(
+            projected, old, [functools.partial(recur, i) for i in range(len(maps))], (), ()
+        )
 
     def restored(values: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
         lead = values.shape.rank - 1

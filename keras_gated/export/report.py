@@ -34,7 +34,6 @@ class Report:
             lines += [f"  {title} {t.name}: {t.dtype} {(None, *t.shape)}" for t in tensors]
         lines += [f"  layer {route}" for route in self.routes]
         if signature.reason:
-            lines.append(
-                f"  batches hold {'one record' if signature.batching == 'single' else 'equal shapes'}: {signature.reason}"
-            )
+            content = "one record" if signature.batching == "single" else "equal shapes"
+            lines.append(f"  batches hold {content}: {signature.reason}")
         return "\n".join(lines)

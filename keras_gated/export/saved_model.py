@@ -26,11 +26,9 @@ def export_saved_model(
         model, streaming, example: See `export_onnx`.
         path: The folder to write. It may hold an earlier SavedModel, but nothing else.
     """
-    folder = Path(path)
-    if folder.exists() and not (folder.is_dir() and {p.name for p in folder.iterdir()} <= _CONTENTS):
-        raise ValueError(f"{path} holds something other than a SavedModel. Choose a new folder.")
     if hasattr(model, "write_saved_model"):  # RAFT, which is no sequence model
         return model.write_saved_model(path)
+    require_replaceable(path)
     streaming = is_streaming(model, streaming)
     with for_inference(model), replacing(path) as draft:
         traced = Traced(model, example, streaming, onnx=False)
@@ -44,10 +42,14 @@ def export_saved_model(
 
         checker = Checker(traced, run, example)
         checker.check()
-    return Report(folder, traced.signature, traced.routes, checker.worst)
+    return Report(Path(path), traced.signature, traced.routes, checker.worst)
 
 
-_CONTENTS = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
+def require_replaceable(path: str | os.PathLike[str]) -> None:
+    """Refuse a path that holds anything but an earlier SavedModel."""
+    folder, contents = Path(path), {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
+    if folder.exists() and not (folder.is_dir() and {p.name for p in folder.iterdir()} <= contents):
+        raise ValueError(f"{path} holds other files, which the export would replace. Choose a new folder.")
 
 
 def _module(traced: Traced, folder: Path) -> tuple[tf.Module, str, Any]:

@@ -220,7 +220,7 @@ def is_streaming(model: keras.Model, streaming: bool | None) -> bool:
     stateful = [k for k in private.all_layers(model) if isinstance(k, RECURRENT) and k.stateful]
     if stateful and streaming is False:
         raise ValueError(
-            f"With streaming=False, the stateful {describe(stateful[0])} would forget its state after each call. "
-            "Leave `streaming` out: `Predictor.predict` still starts each sequence afresh."
+            f"With streaming=False, the stateful {describe(stateful[0])} would forget its state after each "
+            "call. Leave `streaming` out: `Predictor.predict` still starts each sequence afresh."
         )
     return bool(stateful or streaming)

@@ -81,7 +81,7 @@ def _unrolled(model: keras.Layer, x: Any, watch: Callable[[Tensors], None]) -> t
                     for k, v in named.items()
                 }
             )
-            # Copies, so that each state's gradient is by the later steps and not by its neighbours in this one.
+            # Copies, so that a state's gradient comes from later steps and not from this one.
             state = [tf.identity(s) for s in state]
             watch(state)
             states.append(state)

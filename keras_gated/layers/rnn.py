@@ -64,7 +64,7 @@ class RNN(keras.layers.RNN):
     def build(self, sequences_shape: Any, initial_state_shape: Any = None) -> None:
         if len(sequences_shape) < 3:
             raise ValueError(
-                f"'{self.name}' takes (batch, steps, ..., features). Received the shape {tuple(sequences_shape)}. "
+                f"'{self.name}' takes (batch, steps, ..., features). Received: {tuple(sequences_shape)}. "
                 "For one feature a step, add an axis of size 1."
             )
         super().build(sequences_shape)
@@ -159,7 +159,7 @@ class RNN(keras.layers.RNN):
         return self.cell.recurrence(x, state, noise)
 
     def run(self, x: tf.Tensor, state: Tensors, mask: Any, training: bool) -> tuple[Tensors, Tensors]:
-        """Return the first state after each step (a list of one, if `return_sequences`) and the last state."""
+        """Run the loop. See `scan_plain` for the result."""
         options = {"reverse": self.go_backwards, "sequences": self.return_sequences}
         if not self.native:
             with foreign.dropout_held(self, x, state):

@@ -51,7 +51,7 @@ def _optional(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(f'This checkpoint needs {module}: pip install "keras-gated[{extra}]"') from error
+        raise ImportError(f'This checkpoint needs {module}: in a clone, pip install ".[{extra}]"') from error
 
 
 def _read_npz(path: str | os.PathLike[str]) -> Arrays:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_gated.export.saved_model import _CONTENTS
+from keras_gated.export.saved_model import require_replaceable
 from keras_gated.export.traced import for_inference
 from keras_gated.raft.verify import Feed, FlowReport, check
 from serving.atomic import replacing
@@ -21,8 +21,7 @@ def write(model: Any, path: str | os.PathLike[str]) -> FlowReport:
     optional, and return the flow. The signature "serving_default" takes `frame1`, `frame2` and
     `iterations`, "warm_start" takes `initial_flow` too, and both give `flow`.
     """
-    if any(file.name not in _CONTENTS for file in Path(path).glob("*")):
-        raise ValueError(f"{path} holds other files, which the export would replace. Choose a new folder.")
+    require_replaceable(path)
     with for_inference(model), replacing(path) as draft:
         module, signatures = _module(model)
         tf.saved_model.save(module, str(draft), signatures)

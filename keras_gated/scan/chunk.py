@@ -38,32 +38,36 @@ class Chunk:
     Args:
         loops: The compiled loops.
         feeds: The geometry of each input's projection.
-        fused: Compile the products with the loops. That is faster for small problems, but is done
-            again for every length.
+        fused: Compile the products with the loops. That is faster for narrow layers, but the products
+            then cover a short last chunk's padding too.
     """
 
     def __init__(self, loops: Loops, feeds: tuple[Geometry | None, ...], fused: bool) -> None:
-        self.loops, self.feeds = loops, feeds
-        wrap = functools.partial(tf.function, jit_compile=True, autograph=False) if fused else lambda f: f
-        self.forward, self.backward = wrap(self._forward), wrap(self._backward)
+        self.loops, self.feeds, self.fused = loops, feeds, fused
+        if fused:
+            for name in ("_forward", "_backward"):
+                setattr(self, name, tf.function(getattr(self, name), jit_compile=True, autograph=False))
 
-    def _forward(
+    def _prepared(self, given: Operands, length: Any) -> tuple[Operands, Any, tf.Tensor]:
+        """The operands, the length that they must still be padded to, and the number of steps."""
+        steps = tf.shape(given.inputs[0])[1]
+        if not self.fused:
+            return given, length, steps
+        inputs, mask = _padded((given.inputs, given.mask), length, axis=1)
+        return given._replace(inputs=inputs, mask=mask), None, steps
+
+    def forward(
         self, given: Operands, length: Any, emit: bool, save: bool
     ) -> tuple[Tensors, Tensors, Tensors]:
-        """Return the state, the outputs (a list of one, if `emit`) and the saved values (if `save`)."""
-        inputs, mask = nests.each(swap, (given.inputs, given.mask))
-        steps = dimensions(inputs[0])[0]
-        projected = [
-            x if feed is None else unfold(feed_rows(fold(x), feed, nests.each(fold, mask)), x)
-            for x, feed in zip(inputs, self._linears(given), strict=True)
-        ]
-        padded = _padded((projected, mask), length)
-        state, outputs, saved = self.loops.forward(
-            *padded, given.state, _fixed(given), tf.identity(steps), emit, save
-        )
-        return state, [y[:steps] for y in outputs], saved
+        """Return the state, the outputs (a list of one, if `emit`) and the saved values (if `save`).
 
-    def _backward(
+        `length` is the number of steps in a full chunk, or None if there is only one chunk.
+        """
+        padded, missing, steps = self._prepared(given, length)
+        state, outputs, saved = self._forward(padded, missing, steps, emit, save)
+        return state, outputs if length is None else [y[:steps] for y in outputs], saved
+
+    def backward(
         self,
         given: Operands,
         length: Any,
@@ -76,19 +80,40 @@ class Chunk:
 
         `flipped` holds the maps' kernels, after `flip`.
         """
+        d_outputs = _padded(d_outputs, length, axis=1)
+        return self._backward(*self._prepared(given, length), flipped, saved, d_outputs, d_state)
+
+    def _forward(self, given: Operands, length: Any, steps: tf.Tensor, emit: bool, save: bool) -> Any:
+        inputs, mask = nests.each(swap, (given.inputs, given.mask))
+        projected = [
+            x if feed is None else unfold(feed_rows(fold(x), feed, nests.each(fold, mask)), x)
+            for x, feed in zip(inputs, self._linears(given), strict=True)
+        ]
+        padded = _padded((projected, mask), length, axis=0)
+        return self.loops.forward(*padded, given.state, _fixed(given), steps, emit, save)
+
+    def _backward(
+        self,
+        given: Operands,
+        length: Any,
+        steps: tf.Tensor,
+        flipped: Tensors,
+        saved: Tensors,
+        d_outputs: Tensors,
+        d_state: Tensors,
+    ) -> Any:
         loops, program = self.loops, self.loops.program
         inputs, mask = nests.each(swap, (given.inputs, given.mask))
-        steps = dimensions(inputs[0])[0]
-        padded = _padded((mask, list(map(swap, d_outputs))), length)
+        sequences = _padded(mask, length, axis=0), list(map(swap, d_outputs))
         d_state, d_weights, emitted = loops.backward(
-            saved, *padded, d_state, _fixed(given), flipped, tf.identity(steps)
+            saved, *sequences, d_state, _fixed(given), flipped, steps
         )
         named = zip([*program.saved, *loops.emitted], [*saved, *emitted], strict=True)
         buffers = {tensor.name: buffer for tensor, buffer in named}
 
         @functools.cache
         def stored(name: str) -> tf.Tensor:
-            return fold(buffers[name][:steps])
+            return fold(buffers[name] if length is None else buffers[name][:steps])
 
         def lookup(tensor: tf.Tensor) -> tf.Tensor:
             return stored(program.canonical(tensor).name)
@@ -109,7 +134,7 @@ class Chunk:
         """The inputs' gradients. They are never compiled, so TensorFlow can drop them where unused."""
         inputs, mask = nests.each(swap, (given.inputs, given.mask))
         return [
-            unfold(_pull_back(feed, fold(x), nests.each(fold, mask), d)[0], x)
+            unfold(_pull_back(feed, fold(x), nests.each(fold, mask), d[: dimensions(fold(x))[0]])[0], x)
             for x, feed, d in zip(inputs, self._linears(given), d_projected, strict=True)
             if feed is not None and d is not None
         ]
@@ -128,11 +153,11 @@ def _fixed(given: Operands) -> Fixed:
     )
 
 
-def _padded(tensors: Any, length: Any) -> Any:
+def _padded(tensors: Any, length: Any, axis: int) -> Any:
     """Bring a last, short chunk to the length that the loops were compiled for."""
 
     def pad(x: tf.Tensor) -> tf.Tensor:
-        return tf.pad(x, [[0, length - tf.shape(x)[0]]] + [[0, 0]] * (x.shape.rank - 1))
+        return tf.pad(x, [[0, length - tf.shape(x)[a] if a == axis else 0] for a in range(x.shape.rank)])
 
     return tensors if length is None else nests.each(pad, tensors)
 

@@ -19,9 +19,11 @@ from keras_gated.scan.program import Program, free_rows
 
 # A small problem of known length is compiled whole. Each such length costs a compilation, so a layer
 # does it for its first few only.
-FUSED_VALUES = 1 << 20
-FUSED_SHAPES = 2
+WHOLE_VALUES = 1 << 20
+WHOLE_SHAPES = 2
 USUAL_BATCH = 32
+# Up to this width, a chunk's products are compiled with its loop. See `Chunk`.
+NARROW = 128
 
 _portable = contextvars.ContextVar("portable", default=False)
 
@@ -56,16 +58,16 @@ def scan(
     inputs, weights, constants = map(tuple, (recurrence.inputs, recurrence.weights, recurrence.constants))
     operands = Operands(inputs, tuple(state), pairs[0], pairs[1], weights, constants, mask)
     compiled = private.inside_xla()
-    fused = not compiled and _worth_fusing(recurrence, state[0])
+    whole = compiled or _is_small(recurrence, state[0])
+    narrow = state[0].shape.rank == 2 and max(x.shape[-1] for x in (*state, inputs[0])) <= NARROW
     form = nests.specs(operands)
-    if not (compiled or fused):  # one trace serves every size
+    if not whole:  # one trace serves every size
         free = nests.each(free_rows, {"inputs": inputs, "state": operands.state, "constants": constants})
         form = form._replace(**free, mask=None if mask is None else tf.TensorSpec([None, None], tf.bool))
-    chunk = chunk_for(
-        recurrence.cache[key], tuple(feed and feed.geometry for feed in recurrence.feeds), fused
-    )
+    feeds = tuple(feed and feed.geometry for feed in recurrence.feeds)
+    chunk = chunk_for(recurrence.cache[key], feeds, not compiled and (whole or narrow))
     sharded = not compiled or state[0].shape.is_fully_defined()
-    passes = passes_for(Plan(chunk, form, reverse, sequences, not (compiled or fused), sharded))
+    passes = passes_for(Plan(chunk, form, reverse, sequences, not whole, sharded))
 
     flat = nests.flatten(operands)
     watched = private.is_watched(flat)
@@ -80,14 +82,14 @@ def scan(
     return list(results[:sequences]), list(results[sequences:])
 
 
-def _worth_fusing(recurrence: Recurrence, state: tf.Tensor) -> bool:
-    """See `Chunk`. XLA is slow at a convolution's kernel gradient, so only dense cells qualify."""
+def _is_small(recurrence: Recurrence, state: tf.Tensor) -> bool:
+    """Whether to compile a run whole. XLA is slow at a convolution's kernel gradient, so never for those."""
     batch, steps = recurrence.inputs[0].shape[:2]
     if tf.executing_eagerly() or not steps or state.shape.rank > 2:
         return False
-    if (batch or USUAL_BATCH) * steps * state.shape[-1] > FUSED_VALUES:
+    if (batch or USUAL_BATCH) * steps * state.shape[-1] > WHOLE_VALUES:
         return False
-    seen: set[Any] = recurrence.cache.setdefault("fused", set())
-    if len(seen) < FUSED_SHAPES:
+    seen: set[Any] = recurrence.cache.setdefault("whole", set())
+    if len(seen) < WHOLE_SHAPES:
         seen.add(steps)
     return steps in seen

@@ -121,7 +121,11 @@ def _loop(step: Any, carry: Tensors, steps: tf.Tensor, length: Any, reverse: boo
     """Run `step(t, carry) -> (carry, values)`, and store the values in buffers of `length` steps."""
     _, samples = step(tf.constant(0), carry)  # for the shapes alone
     # Equal buffers would be made once and then copied, which is slower than filling each.
-    buffers = [tf.fill([length, *dimensions(s)], tf.cast(i, s.dtype)) for i, s in enumerate(samples)]
+    # But gradients must be zero at steps that are not taken.
+    buffers = [
+        tf.fill([length, *dimensions(s)], tf.cast(0 if reverse else i, s.dtype))
+        for i, s in enumerate(samples)
+    ]
 
     def body(index: tf.Tensor, carry: Tensors, buffers: Tensors) -> Any:
         t = steps - 1 - index if reverse else index

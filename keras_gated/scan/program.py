@@ -65,7 +65,10 @@ class Program:
             [free_rows(c) for c in recurrence.constants],
             tf.TensorSpec([None], tf.bool) if masked else None,
             states,
-            [tf.TensorSpec([*k.shape[:-2], k.shape[-1], k.shape[-2]], k.dtype) for _, k, _ in recurrence.maps],
+            [
+                tf.TensorSpec([*k.shape[:-2], k.shape[-1], k.shape[-2]], k.dtype)
+                for _, k, _ in recurrence.maps
+            ],
         )
         self._function = function  # owns the graph
         self._operations = function.graph.get_operations()

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import tensorflow as tf
 
 _ELEMENTWISE = frozenset(
-    """Abs AddV2 AddN BiasAdd Cast ClipByValue Cos DivNoNan Elu Equal Erf Exp Floor Greater GreaterEqual Identity
-    IdentityN LeakyRelu Less LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul Neg NotEqual
-    Pow RealDiv Relu Relu6 Round Rsqrt SelectV2 Selu Sigmoid Sign Sin Softplus Softsign Sqrt Square
-    SquaredDifference StopGradient Sub Tanh""".split()  # noqa: SIM905
+    """Abs AddV2 AddN BiasAdd Cast ClipByValue Cos DivNoNan Elu Equal Erf Exp Floor Greater GreaterEqual
+    Identity IdentityN LeakyRelu Less LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr Maximum
+    Minimum Mul Neg NotEqual Pow RealDiv Relu Relu6 Round Rsqrt SelectV2 Selu Sigmoid Sign Sin
+    Softplus Softsign Sqrt Square SquaredDifference StopGradient Sub Tanh""".split()  # noqa: SIM905
 )
 
 

@@ -155,14 +155,14 @@ class Step:
     def _apply(self, gradients: Any) -> None:
         context = tf.distribute.get_replica_context()
         if context.num_replicas_in_sync > 1:
-            # Keras clips each replica's gradient and then sums. One replica holding the total makes that right.
+            # Keras clips each replica's gradient and then sums, so one replica must hold the total.
             first = tf.equal(context.replica_id_in_sync_group, 0)
             gradients = nests.each(lambda g: g * tf.cast(first, g.dtype), gradients)
         self.model.optimizer.apply(gradients, self.model.trainable_weights)
 
 
 def _summed(gradient: Any, dense: bool) -> Any:
-    """An embedding's gradient lists a row once for each use. Add those up, so that its norm is the true one."""
+    """An embedding's gradient lists a row once for each use. Add those up, to get its true norm."""
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
     if dense:

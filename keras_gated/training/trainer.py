@@ -24,7 +24,7 @@ class Trainer:
     optimizer and the metrics inside the strategy's scope.
 
     Args:
-        model: The model. It is compiled with the other arguments, unless it is compiled and they are left out.
+        model: The model. It is compiled with the other arguments, if any are given or it is not yet.
         optimizer, loss, metrics: As in `keras.Model.compile`. The optimizer defaults to Adam.
         **options: More arguments of `compile`: `loss_weights` and `weighted_metrics`.
     """
@@ -143,9 +143,9 @@ class Trainer:
                 logs, problem = step(batch)
                 if problem:
                     raise FloatingPointError(
-                        f"Training stopped at batch {index + 1} of epoch {epoch + 1}: the {problem} is not finite. "
-                        "The weights are those from before that update. Look for NaN or infinity in the data, "
-                        "lower the learning rate, or give the optimizer a `global_clipnorm`."
+                        f"Training stopped at batch {index + 1} of epoch {epoch + 1}: the {problem} is not "
+                        "finite. The weights are those from before that update. Look for NaN or infinity in "
+                        "the data, lower the learning rate, or give the optimizer a `global_clipnorm`."
                     )
                 hooks.on_train_batch_end(index, logs)
                 progress.batch = index + 1

@@ -26,8 +26,8 @@ def convert(model: keras.Model, *, example: Any = None) -> keras.Model:
     """
     if model.built and not private.declared_inputs(model):
         raise ValueError(
-            f"'{model.name}' is a subclassed model, whose code makes its layers. Change the import in that code "
-            "and call `set_weights`; or pass it to `export_onnx` as it is."
+            f"'{model.name}' is a subclassed model, whose code makes its layers. Change the import "
+            "there and call `set_weights`; or pass it to `export_onnx` as it is."
         )
     specs = probes.input_specs(model, example)
     copies: dict[int, Any] = {}

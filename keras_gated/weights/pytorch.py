@@ -34,7 +34,7 @@ def load_torch_weights(layers: Any, state_dict: Mapping[str, Any], *, prefix: st
     if remaining or not changes:
         raise ValueError(
             f"No layer takes {sorted(remaining)}. Give a layer for each of `num_layers`, Bidirectional for "
-            "`_reverse` entries and `projection` for `weight_hr`; `prefix` selects one module of a larger model."
+            "`_reverse` entries and `projection` for `weight_hr`; `prefix` selects one module."
         )
     arrays.assign(changes)
 

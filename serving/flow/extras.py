@@ -12,5 +12,5 @@ def library(name: str) -> Any:
         return importlib.import_module(name)
     except ImportError as error:
         raise ServingError(
-            f'This needs {name}, from the flow extra: pip install "keras-gated[flow]"'
+            f'This needs {name}, from the flow extra: in a clone, pip install ".[flow]"'
         ) from error

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 from serving.errors import ServingError
+from serving.signature import FLOW_METADATA_KEY as METADATA_KEY
 
-METADATA_KEY = "keras_gated.flow"
 FORMAT = 1
 
 CELL = 8  # the side, in pixels, of a cell of the coarse flow

@@ -1,12 +1,12 @@
 """Every layer through both exporters, `Predictor` and streams."""
 
+import keras
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import tensorflow as tf
 
-import keras
 import keras_gated as kg
 import serving
 from tests.registry import LAYERS, MASK, alone, assert_close, normal, ragged, randomized

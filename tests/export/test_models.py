@@ -233,7 +233,7 @@ def test_an_operation_that_onnx_lacks_is_named(path):
 
 def test_a_folder_of_other_files_is_not_replaced(tmp_path):
     (tmp_path / "thesis.txt").write_text("years of work")
-    with pytest.raises(ValueError, match="something other than a SavedModel"):
+    with pytest.raises(ValueError, match="holds other files"):
         kg.export_saved_model(chain(gru()), tmp_path)
     assert (tmp_path / "thesis.txt").exists()
 

@@ -47,5 +47,5 @@ def test_a_missing_file_or_library_is_named(tmp_path, monkeypatch):
         RAFT.from_checkpoint(tmp_path / "raft.pth")
     (tmp_path / "raft.pth").touch()
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(ImportError, match=r"keras-gated\[torch\]"):
+    with pytest.raises(ImportError, match=r"\.\[torch\]"):
         RAFT.from_checkpoint(tmp_path / "raft.pth")

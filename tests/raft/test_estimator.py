@@ -131,4 +131,4 @@ except serving.ServingError as error:
     print(error)
 """
     output = subprocess.check_output([sys.executable, "-c", script, small_export.path], text=True)
-    assert output.startswith("(64, 64, 2)") and "keras-gated[flow]" in output
+    assert output.startswith("(64, 64, 2)") and ".[flow]" in output

@@ -27,7 +27,9 @@ def train(noise=0.0, callbacks=(), strategy=None, epochs=3, **options):
         parts = [keras.Input((None, 3)), layer, keras.layers.Dropout(noise, seed=2), keras.layers.Dense(2)]
         model = randomized(keras.Sequential(parts))
         trainer = kg.Trainer(model, keras.optimizers.Adam(0.05, global_clipnorm=0.5), "mse", ["mae"])
-    history = trainer.fit(X, Y, batch_size=5, epochs=epochs, window=4, callbacks=callbacks, verbose=0, **options)
+    history = trainer.fit(
+        X, Y, batch_size=5, epochs=epochs, window=4, callbacks=callbacks, verbose=0, **options
+    )
     return model.get_weights(), history.history
 
 
@@ -48,7 +50,10 @@ def launch_cluster(folder):
     fcntl.ioctl(socket.socket(), set_interface_flags, struct.pack("16sH14x", b"lo", up))
     workers = []
     for index in range(2):
-        config = {"cluster": {"worker": ["127.0.0.1:2222", "127.0.0.1:2223"]}, "task": {"type": "worker", "index": index}}
+        config = {
+            "cluster": {"worker": ["127.0.0.1:2222", "127.0.0.1:2223"]},
+            "task": {"type": "worker", "index": index},
+        }
         command = [sys.executable, "-m", "tests.training.runs", "worker", f"{folder}/{index}.npz"]
         workers.append(subprocess.Popen(command, env=os.environ | {"TF_CONFIG": json.dumps(config)}))
     try:

@@ -19,7 +19,9 @@ ISOLATED = ("unshare", "--map-root-user", "--net")  # a network that has only th
 
 
 def run(*arguments, prefix=()):
-    return subprocess.run([*prefix, sys.executable, "-m", "tests.training.runs", *arguments], timeout=300).returncode
+    return subprocess.run(
+        [*prefix, sys.executable, "-m", "tests.training.runs", *arguments], timeout=300
+    ).returncode
 
 
 def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
@@ -59,7 +61,9 @@ def test_other_files_are_not_taken_for_checkpoints(tmp_path):
 
 
 def can_isolate():
-    return shutil.which("unshare") and subprocess.run([*ISOLATED, "true"], capture_output=True).returncode == 0
+    return (
+        shutil.which("unshare") and subprocess.run([*ISOLATED, "true"], capture_output=True).returncode == 0
+    )
 
 
 @pytest.mark.parametrize(("mode", "results"), [("mirrored", 1), ("cluster", 2)])

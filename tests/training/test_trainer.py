@@ -147,7 +147,7 @@ def test_where_padding_could_matter_only_equal_lengths_share_a_batch():
     model = chain(
         kg.GRU(2, return_sequences=True), layers.Lambda(lambda x: ops.softmax(x[:, -1]), name="last")
     )
-    with pytest.warns(UserWarning, match="equal length.*'last'"):
+    with pytest.warns(UserWarning, match=r"equal length.*'last'"):
         loss = kg.Trainer(model, loss=CROSS_ENTROPY).evaluate(X, LABELS)["loss"]
     assert_close(loss, np.mean(surprise(LABELS, np.stack(alone(model, X)))))
 
@@ -217,7 +217,7 @@ def test_bad_data_is_refused(x, y, options, message):
 
 
 def test_windows_are_refused_for_a_model_that_looks_ahead():
-    with pytest.raises(ValueError, match="'both'.*backwards"):
+    with pytest.raises(ValueError, match=r"'both'.*backwards"):
         kg.Trainer(chain(kg.Bidirectional(kg.GRU(1), name="both")), loss="mse").fit(X, normal(6, 2), window=2)
 
 
