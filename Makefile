@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint notebooks bench
+.PHONY: demo test lint notebooks serving-alone bench
 
 demo: .venv/installed
 	$(BIN)/keras-gated demo
@@ -17,6 +17,16 @@ lint: .venv/installed-dev
 
 notebooks: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 notebooks/check.py
+
+# Installs `serving` by itself, and runs a stored export where there is no TensorFlow.
+ALONE := build/serving-alone
+serving-alone:
+	$(PYTHON) -m venv --clear $(ALONE)
+	$(ALONE)/bin/pip install -q -c constraints.txt ./serving
+	! $(ALONE)/bin/pip show -q tensorflow keras
+	cd $(ALONE) && bin/python -c "import numpy; numpy.save('x', numpy.ones((3, 4, 5, 2), 'f'))"
+	cd $(ALONE) && bin/gated-serving predict $(CURDIR)/tests/stored/model.onnx x.npy -o y.jsonl
+	test $$(wc -l < $(ALONE)/y.jsonl) -eq 3
 
 bench: .venv/installed-dev $(patsubst %,.peers/%/installed,torch torchvision litserve mlserver)
 	$(BIN)/python -m benchmarks

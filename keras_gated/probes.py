@@ -58,8 +58,8 @@ def make_input(
     """Random values, with some whole steps set to each value that the model masks."""
     dtype = spec.dtype.as_numpy_dtype
     if vocabulary or not spec.dtype.is_floating:
-        values = random.integers(0, vocabulary or 2, shape)
-        return np.where(random.random(shape) < 0.2, 0, values).astype(dtype)
+        tokens = random.integers(0, vocabulary or 2, shape)
+        return np.where(random.random(shape) < 0.2, 0, tokens).astype(dtype)
     values = random.normal(0, 0.7, shape)
     for layer in private.all_layers(model):
         if isinstance(layer, keras.layers.Masking) and len(shape) > 2:

@@ -108,14 +108,18 @@ class SepConvGRUCell(ConvGRUCell):
 
     def __init__(self, filters: int, kernel_size: Sizes = 5, *, padding: str = "same", **kwargs: Any) -> None:
         arguments.choice("padding", padding, ("same",))
-        super().__init__(filters, kernel_size, padding=padding, **{"rank": 2} | kwargs)
+        kwargs.setdefault("rank", 2)
+        super().__init__(filters, kernel_size, padding=padding, **kwargs)
         arguments.choice("strides", self.geometry.strides, [(1, 1)])
-        shared = self.arguments() | {"learn_initial_state": False, "dtype": self.dtype_policy}
+        shared = self.arguments()
+        shared.update(learn_initial_state=False, dtype=self.dtype_policy, trainable=self.trainable)
         height, width = self.window
-        self.horizontal = ConvGRUCell(**shared | {"kernel_size": (1, width), "name": "horizontal"})
-        seed = None if self.seed is None else self.seed + 1
-        self.vertical = ConvGRUCell(**shared | {"kernel_size": (height, 1), "name": "vertical", "seed": seed})
-        self.trainable = self.trainable  # reaches the two halves
+        shared.update(kernel_size=(1, width), name="horizontal")
+        self.horizontal = ConvGRUCell(**shared)
+        shared.update(
+            kernel_size=(height, 1), name="vertical", seed=None if self.seed is None else self.seed + 1
+        )
+        self.vertical = ConvGRUCell(**shared)
 
     def add_weights(self, channels: int) -> None:
         for half in (self.horizontal, self.vertical):

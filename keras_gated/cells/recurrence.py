@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_gated.cells.linear import Linear
 
 Tensors = Sequence[tf.Tensor]
-Maps = Sequence[Callable[[tf.Tensor], tf.Tensor]]
+Maps = Sequence[Linear | Callable[[tf.Tensor], tf.Tensor]]
 Step = Callable[[Tensors, Tensors, Maps, Tensors, Tensors], tuple[list[tf.Tensor], dict[str, tf.Tensor]]]
 
 

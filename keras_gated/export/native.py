@@ -126,7 +126,7 @@ def run(
     def direction(tensor: tf.Tensor, index: int, axis: int) -> tf.Tensor:
         return tf.squeeze(tensor, axis) if len(layers) == 1 else tf.gather(tensor, index, axis=axis)
 
-    results = []
+    results: list[tuple[Tensors, Tensors]] = []
     for index, (layer, state) in enumerate(zip(layers, states, strict=True)):
         final = [direction(s, index, 0) for s in last]
         if state is not None and lengths is not None:  # the operator gives an empty row zeros

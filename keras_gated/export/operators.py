@@ -91,7 +91,11 @@ def to_onnx(
         names[:] = results
         return list(results.values())
 
-    handlers = {"PyFuncStateless": (_named_operator, []), "SelectV2": (_select, []), "Erfc": (_erfc, [])}
+    handlers: dict[str, Any] = {
+        "PyFuncStateless": (_named_operator, []),
+        "SelectV2": (_select, []),
+        "Erfc": (_erfc, []),
+    }
     log, errors = logging.getLogger("tf2onnx"), _Errors()
     propagate, log.propagate = log.propagate, False
     log.addHandler(errors)

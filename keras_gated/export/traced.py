@@ -174,16 +174,12 @@ class Traced:
         for name, tensor, clock in zip(self._input_names, inputs, clocks, strict=True):
             lengths = self._unique([f"{name}_lengths"], "")[0] if clock and padded else None
             own.append(record(name, tensor, lengths=lengths, vocabulary=call.vocabularies.get(tensor.ref())))
-        slots = carry.slots if carry else []
-        states = [
-            State(
-                *self._unique([s.name, f"next_{s.name}"], ""),
-                s.value.dtype.name,
-                tuple(s.value.shape[1:]),
-                s.is_flag,
+        states = []
+        for slot in carry.slots if carry else ():
+            name, output = self._unique([slot.name, f"next_{slot.name}"], "")
+            states.append(
+                State(name, output, slot.value.dtype.name, tuple(slot.value.shape[1:]), slot.is_flag)
             )
-            for s in slots
-        ]
         self.states = [tf.TensorSpec([None, *s.shape], s.dtype, s.name) for s in states]
         self.signature = Signature(
             inputs=tuple(own),

@@ -94,7 +94,8 @@ class Checker:
             self._check_chunks(self.batches[1])
 
     def _check_chunks(self, batch: list[np.ndarray]) -> None:
-        chunks, states = [], {}
+        chunks = []
+        states: Feed = {}
         for steps in (slice(0, 1), slice(1, 4), slice(4, None)):
             pairs = zip(batch, self.signature.inputs, strict=True)
             outputs, states = self.actual([x if t.clock is None else x[:, steps] for x, t in pairs], states)

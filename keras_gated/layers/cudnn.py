@@ -14,7 +14,7 @@ from keras_gated.cells.recurrence import Tensors
 from keras_gated.scan import masks
 from keras_gated.tensors import dimensions
 
-_STOCK = {LSTMCell: keras.layers.LSTM, GRUCell: keras.layers.GRU}
+_STOCK: dict[Any, Any] = {LSTMCell: keras.layers.LSTM, GRUCell: keras.layers.GRU}
 
 
 def on_gpu() -> bool:
@@ -41,11 +41,11 @@ def is_eligible(layer: Any) -> bool:
 
 
 @functools.cache
-def _stock_layer(kind: type, features: int, units: int, dtype: str) -> keras.Layer:
+def _stock_layer(kind: Any, features: int, units: int, dtype: str) -> keras.Layer:
     """A stock layer whose own weights are never used, so that one serves every layer of its size."""
     blank = {"kernel_initializer": "zeros", "recurrent_initializer": "zeros", "seed": 0}
     with tf.init_scope(), tf.device("CPU"):
-        stock = _STOCK[kind](units, return_sequences=True, return_state=True, dtype=dtype, **blank)
+        stock = kind(units, return_sequences=True, return_state=True, dtype=dtype, **blank)
         stock.build((None, None, features))
     return stock
 
@@ -58,7 +58,7 @@ def run(layer: Any, x: tf.Tensor, state: Tensors, mask: Any, training: bool) -> 
         x *= cell.draw_noise([batch, features], dimensions(state[0]), x.dtype).inputs[0][:, None]
     if layer.go_backwards:
         x, mask = tf.reverse(x, [1]), None if mask is None else tf.reverse(mask, [1])
-    stock = _stock_layer(type(cell), x.shape[-1], cell.units, layer.dtype_policy.name)
+    stock = _stock_layer(_STOCK[type(cell)], x.shape[-1], cell.units, layer.dtype_policy.name)
     weights = [tf.convert_to_tensor(w) for w in (cell.kernel, cell.recurrent_kernel, cell.bias)]
     seeds = [tf.zeros(v.shape, v.dtype) for v in stock.non_trainable_variables]
 

@@ -6,7 +6,6 @@ import keras
 
 from keras_gated import arguments
 from keras_gated.arguments import positional_like
-from keras_gated.cells.base import Cell
 from keras_gated.cells.conv import ConvGRUCell, ConvLSTMCell, SepConvGRUCell
 from keras_gated.cells.gru import GRUCell
 from keras_gated.cells.lstm import LSTMCell
@@ -20,15 +19,15 @@ register = keras.saving.register_keras_serializable("keras_gated")
 class Named(RNN):
     """An `RNN` that passes the arguments which belong to a cell on to one of `cell_class`."""
 
-    cell_class: ClassVar[type[Cell]]
+    cell_class: ClassVar[Any]
     cell_name: ClassVar[str]
     fixed: ClassVar[dict[str, Any]] = {}
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         names = [*self.cell_class.argument_names(), "implementation"]
         own = {name: kwargs.pop(name) for name in names if name in kwargs and name not in self.fixed}
-        shared = {name: kwargs[name] for name in ("dtype", "trainable") if name in kwargs}
-        super().__init__(self.cell_class(**own, **self.fixed, **shared, name=self.cell_name), **kwargs)
+        own |= {name: kwargs[name] for name in ("dtype", "trainable") if name in kwargs}
+        super().__init__(self.cell_class(*args, **own, **self.fixed, name=self.cell_name), **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name in self.cell_class.argument_names() and "cell" in vars(self):
@@ -47,8 +46,8 @@ class Named(RNN):
 class Accelerated(Named):
     """A layer that cuDNN may run."""
 
-    def __init__(self, use_cudnn: bool | str = "auto", **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(self, *args: Any, use_cudnn: bool | str = "auto", **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self.use_cudnn = arguments.choice("use_cudnn", use_cudnn, ("auto", True, False))
         usable = cudnn.on_gpu() and cudnn.supports(self.cell)
         if use_cudnn is True and not usable:

@@ -49,7 +49,7 @@ class RNN(keras.layers.RNN):
         self.stock_masking = arguments.flag("stock_masking", stock_masking)
         self.supports_masking = True
         self.native = isinstance(self.cell, Cell)
-        self.started = None
+        self.started: foreign.Flag | None = None
 
     # Shapes.
 
@@ -92,6 +92,7 @@ class RNN(keras.layers.RNN):
     ) -> Any:
         mask = mask_of(self, sequences, initial_state, mask)
         x = self.inward(sequences, 2)
+        state: Tensors
         if initial_state is None and self.stateful:
             state = self._kept_state(x)
         else:

@@ -54,7 +54,9 @@ def scan(
     if is_portable() or recurrence.cache[key] is None:
         return scan_plain(recurrence, state, mask, reverse=reverse, sequences=sequences)
 
-    pairs = [tuple(m and (m.kernel, m.bias) for m in maps) for maps in (recurrence.feeds, recurrence.maps)]
+    pairs: list[Any] = [
+        tuple(m and (m.kernel, m.bias) for m in maps) for maps in (recurrence.feeds, recurrence.maps)
+    ]
     inputs, weights, constants = map(tuple, (recurrence.inputs, recurrence.weights, recurrence.constants))
     operands = Operands(inputs, tuple(state), pairs[0], pairs[1], weights, constants, mask)
     compiled = private.inside_xla()

@@ -102,7 +102,7 @@ class Loops:
             sums = [a + b for a, b in zip(totals, parts[len(d_state) :], strict=True)]
             return parts[: len(d_state)] + sums, values
 
-        carry = [*d_state, *map(tf.zeros_like, fixed.weights)]
+        carry: Tensors = [*d_state, *map(tf.zeros_like, fixed.weights)]
         carry, buffers = _loop(step, carry, steps, dimensions(saved[0])[0], reverse=True)
         return carry[: len(d_state)], carry[len(d_state) :], buffers
 

@@ -61,7 +61,7 @@ class Passes:
         arguments = (form, [output] * self.plan.sequences, form.state, self._saved)
 
         def backward(*flat: tf.Tensor) -> list[tf.Tensor]:
-            return self._backward(*nests.pack(arguments, flat), to_inputs=to_inputs)
+            return self._backward(to_inputs, *nests.pack(arguments, flat))
 
         return tf.function(backward, autograph=False).get_concrete_function(*nests.flatten(arguments))
 
@@ -92,11 +92,11 @@ class Passes:
         return sweep(grid.shards, run_shard, ())[1:]
 
     def _backward(
-        self, given: Operands, d_outputs: Tensors, d_state: Tensors, saved: Any, to_inputs: bool
+        self, to_inputs: bool, given: Operands, d_outputs: Tensors, d_state: Tensors, saved: Any
     ) -> list[tf.Tensor]:
         plan, grid = self.plan, self._grid(given)
         flipped = [flip(kernel) for kernel, _ in given.maps]
-        shared = (list(given.feeds), list(given.maps), list(given.weights))
+        shared: Any = (list(given.feeds), list(given.maps), list(given.weights))
 
         def no_gradients(count: Any) -> Any:
             """What a sum starts from. Only a TensorFlow loop needs real zeros."""

@@ -1,6 +1,7 @@
 """What `Trainer.fit` is given, as a source of padded batches that suits the model."""
 
 import itertools
+import operator
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -72,7 +73,7 @@ class Data:
             ragged = [False] * len(ragged)
         self._padded = ragged
         lengths = tuple(tf.TensorSpec([None], tf.int32) if pad else None for pad in ragged)
-        self.layout = Layout(Batch(*specs, lengths), timed, carried)
+        self.layout = Layout(Batch._make((*specs, lengths)), timed, carried)
         if self._dataset is None:
             self._group(sources)
             self.records, self.batches = (
@@ -85,6 +86,8 @@ class Data:
             self.is_endless = count == tf.data.INFINITE_CARDINALITY
 
     is_endless = False
+    records: int | None
+    batches: int | None
 
     def _group(self, sources: Sequence[int | None]) -> None:
         """Check that lengths agree, and note which sizes must be equal within a batch."""
@@ -111,17 +114,13 @@ class Data:
                 parts = keras.utils.unpack_x_y_sample_weight(element)
                 pairs = zip(tf.nest.flatten(parts[0]), self._padded, strict=True)
                 lengths = tuple(tf.cast(x.row_lengths(), tf.int32) if pad else None for x, pad in pairs)
-                yield Batch(
-                    *nests.each(lambda t: t.to_tensor() if isinstance(t, tf.RaggedTensor) else t, parts),
-                    lengths,
-                )
+                dense = nests.each(lambda t: t.to_tensor() if isinstance(t, tf.RaggedTensor) else t, parts)
+                yield Batch._make((*dense, lengths))
             return
         inputs = list(zip(tf.nest.flatten(self._columns[0]), self._padded, strict=True))
         for records in plan_batches(self._fixed, self._lengths, self._size, random)[skip:]:
             lengths = tuple(c.shapes[records, 0].astype(np.int32) if pad else None for c, pad in inputs)
-            yield Batch(
-                *nests.each(lambda column, records=records: column.take(records), self._columns), lengths
-            )  # type: ignore[misc]
+            yield Batch._make((*nests.each(operator.methodcaller("take", records), self._columns), lengths))
 
     def pass_over(self, epochs: int) -> None:
         """Bring a dataset that reshuffles itself to where it would be after some epochs."""

@@ -1,5 +1,6 @@
 """Runs the model on a batch and pairs outputs with targets, leaving the padding out of both."""
 
+import functools
 from typing import Any, NamedTuple
 
 import keras
@@ -91,8 +92,8 @@ def run(
             continue
         places = tf.where(keep)
         target, chosen, weight = nests.each(
-            lambda t, at=places: tf.gather_nd(t, at), (target, output, weight)
-        )  # type: ignore[misc]
+            functools.partial(tf.gather_nd, indices=places), (target, output, weight)
+        )
         kept.append((target, private.with_logits_of(output, chosen, places), weight, tf.shape(places)[0]))
     targets, outputs, weights, counts = map(list, zip(*kept, strict=True))
     y, y_pred, weight = (keras.tree.pack_sequence_as(y_pred, part) for part in (targets, outputs, weights))
