@@ -12,6 +12,7 @@ from keras_gated.export import native, planar
 from keras_gated.layers.rnn import RNN
 from keras_gated.tensors import dimensions
 from keras_gated.timeline.carry import Carry, Resumed
+from keras_gated.timeline.labels import Clock
 from keras_gated.timeline.padded import PaddedCall, without_padding
 
 # onnxruntime's RNN operator takes its activation one value at a time, so a Loop overtakes it
@@ -52,6 +53,14 @@ class ExportedCall(PaddedCall):
         self.twins, self.onnx = twins, onnx
         self.routes: dict[Route, None] = {}
         self.vocabularies: dict[object, int] = {}
+
+    def __call__(self, inputs: Any, clocks: Sequence[Clock | None], training: bool) -> Any:
+        outputs = super().__call__(inputs, clocks, training)
+        if self.carry is not None and not self.carry.slots:  # a model with no memory streams too
+            rows = dimensions(keras.tree.flatten(inputs)[0])[:1]
+            flag = self.carry.open("started", tf.zeros(rows), is_flag=True)
+            flag.value = tf.maximum(flag.value, 1.0)
+        return outputs
 
     def run_other(self, layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if isinstance(layer, keras.layers.Embedding) and tf.is_symbolic_tensor(tokens := args[0]):

@@ -137,8 +137,8 @@ class Traced:
             raise ValueError(
                 f"The model cannot stream, because {call.looks_ahead}. Export it with streaming=False."
             )
-        if carry is not None and not carry.slots:
-            raise ValueError("The model cannot stream, because no recurrent layer reads its inputs' steps.")
+        if carry is not None and not any(self.timed):
+            raise ValueError("The model cannot stream, because none of its inputs has a time axis.")
         self.routes = tuple(call.routes)
         self.output_structure = keras.tree.map_structure(lambda _: 0, outputs)
         roots = list(dict.fromkeys(clock.root for clock in clocks if clock))

@@ -16,7 +16,8 @@ from keras_gated.scan import masks
 
 # Results that are cheaper to compute again than to store.
 _CHEAP = frozenset(
-    {"AddV2", "Sub", "Mul", "Neg", "Cast", "Identity", "Reshape", "ExpandDims", "Split", "SplitV", "SelectV2"}
+    {"AddV2", "Sub", "Mul", "Neg", "Tanh", "SelectV2"}
+    | {"Cast", "Identity", "Reshape", "ExpandDims", "Split", "SplitV"}
 )
 # Operations that read only their input's shape.
 _BLIND = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})

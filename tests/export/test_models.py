@@ -191,6 +191,12 @@ def test_any_chunking_with_masks_causal_convolutions_and_a_given_state(path, tmp
     assert_close(loaded([signal[None, 5:], first[None]], states)[0][0], expected[5:])
 
 
+def test_a_model_with_no_memory_streams(path):
+    model, signal = chain(layers.Dense(2)), normal(4, 3)
+    stream = serving.Predictor(kg.export_onnx(model, path, streaming=True).path).stream()
+    assert_close(np.concatenate([stream.push(signal[:1]), stream.push(signal[1:])]), model(signal[None])[0])
+
+
 def test_convolutional_states_at_two_resolutions(path):
     parts = [kg.ConvGRU2D(3, 3, strides, "same", return_sequences=True) for strides in (1, 2)]
     model, clip = chain(*parts, shape=(None, None, None, 2)), normal(4, 9, 6, 2)
