@@ -11,6 +11,7 @@ from nbclient import NotebookClient
 @pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("*.ipynb")), ids=lambda path: path.stem)
 def test_notebook_runs_and_draws(path, tmp_path, monkeypatch):
     monkeypatch.setenv("KERAS_GATED_QUICK", "1")
+    monkeypatch.delenv("MPLBACKEND", raising=False)  # so that plots are drawn inline
     if "raft" in path.stem:
         checkpoint = Path(os.environ.get("KERAS_GATED_DATA", ""), "raft", "raft-small.npz")
         if not checkpoint.exists():
