@@ -68,6 +68,7 @@ class RNN(keras.layers.RNN):
                 "For one feature a step, add an axis of size 1."
             )
         super().build(sequences_shape)
+        self.usual_steps = sequences_shape[1]
         if self.native:
             channels = {2 if self.cell.channels_first else -1: self.cell.input_shape_built[-1]}
             self.input_spec = keras.InputSpec(ndim=len(self.cell.window) + 3, axes=channels)
@@ -170,7 +171,7 @@ class RNN(keras.layers.RNN):
             if cudnn.is_eligible(self):
                 return cudnn.run(self, x, state, mask, training)
             return scan_plain(self.recurrence(x, state, training), state, mask, **options)
-        return scan(self.recurrence(x, state, training), state, mask, **options)
+        return scan(self.recurrence(x, state, training), state, mask, **options, usual_steps=self.usual_steps)
 
     def visible(self, state: Tensors) -> list[tf.Tensor]:
         """The loop's state as the caller sees it."""

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_gated import private
 from keras_gated.cells.recurrence import Recurrence, Tensors
-from keras_gated.scan import nests
+from keras_gated.scan import allocator, nests
 from keras_gated.scan.chunk import Operands, chunk_for
 from keras_gated.scan.gradient import differentiable
 from keras_gated.scan.loops import loops_for
@@ -17,10 +17,8 @@ from keras_gated.scan.passes import Plan, passes_for
 from keras_gated.scan.plain import scan_plain
 from keras_gated.scan.program import Program, free_rows
 
-# A small problem of known length is compiled whole. Each such length costs a compilation, so a layer
-# does it for its first few only.
+# Up to this many state values, a run of a fixed length is compiled whole.
 WHOLE_VALUES = 1 << 20
-WHOLE_SHAPES = 2
 USUAL_BATCH = 32
 # Up to this width, a chunk's products are compiled with its loop. See `Chunk`.
 NARROW = 128
@@ -44,9 +42,18 @@ def is_portable() -> bool:
 
 
 def scan(
-    recurrence: Recurrence, state: Tensors, mask: tf.Tensor | None, *, reverse: bool, sequences: bool
+    recurrence: Recurrence,
+    state: Tensors,
+    mask: tf.Tensor | None,
+    *,
+    reverse: bool,
+    sequences: bool,
+    usual_steps: int | None,
 ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-    """Like `scan_plain`, on the compiled loops wherever the step allows."""
+    """Like `scan_plain`, on the compiled loops wherever the step allows.
+
+    `usual_steps` is the length that the layer was built for. No other is worth a compilation of its own.
+    """
     key = (recurrence.variant, state[0].dtype, mask is None)
     if not is_portable() and key not in recurrence.cache:
         program = Program(recurrence, state, masked=mask is not None)
@@ -54,13 +61,14 @@ def scan(
     if is_portable() or recurrence.cache[key] is None:
         return scan_plain(recurrence, state, mask, reverse=reverse, sequences=sequences)
 
+    allocator.reuse_buffers()
     pairs: list[Any] = [
         tuple(m and (m.kernel, m.bias) for m in maps) for maps in (recurrence.feeds, recurrence.maps)
     ]
     inputs, weights, constants = map(tuple, (recurrence.inputs, recurrence.weights, recurrence.constants))
     operands = Operands(inputs, tuple(state), pairs[0], pairs[1], weights, constants, mask)
     compiled = private.inside_xla()
-    whole = compiled or _is_small(recurrence, state[0])
+    whole = compiled or _is_small(inputs[0], state[0], usual_steps)
     narrow = state[0].shape.rank == 2 and max(x.shape[-1] for x in (*state, inputs[0])) <= NARROW
     form = nests.specs(operands)
     if not whole:  # one trace serves every size
@@ -84,14 +92,9 @@ def scan(
     return list(results[:sequences]), list(results[sequences:])
 
 
-def _is_small(recurrence: Recurrence, state: tf.Tensor) -> bool:
+def _is_small(x: tf.Tensor, state: tf.Tensor, usual_steps: int | None) -> bool:
     """Whether to compile a run whole. XLA is slow at a convolution's kernel gradient, so never for those."""
-    batch, steps = recurrence.inputs[0].shape[:2]
-    if tf.executing_eagerly() or not steps or state.shape.rank > 2:
+    batch, steps = x.shape[:2]
+    if tf.executing_eagerly() or not steps or steps != usual_steps or state.shape.rank > 2:
         return False
-    if (batch or USUAL_BATCH) * steps * state.shape[-1] > WHOLE_VALUES:
-        return False
-    seen: set[Any] = recurrence.cache.setdefault("whole", set())
-    if len(seen) < WHOLE_SHAPES:
-        seen.add(steps)
-    return steps in seen
+    return (batch or USUAL_BATCH) * steps * state.shape[-1] <= WHOLE_VALUES
