@@ -25,14 +25,16 @@ def clocked(work: Callable[[], object], at_least: float = 0.1) -> Callable[[], f
     return sample
 
 
-def interleave(samplers: Mapping[str, Callable[[], float]], rounds: int = 5) -> dict[str, float]:
+def interleave(
+    samplers: Mapping[str, Callable[[], float]], rounds: int = 5, warm_up: bool = True
+) -> dict[str, float]:
     """Take turns among samplers, after a round to warm up, and return each one's median."""
     samples: dict[str, list[float]] = {name: [] for name in samplers}
-    for _ in range(rounds + 1):
+    for _ in range(rounds + warm_up):
         for name, sample in samplers.items():
             time.sleep(0.02)  # lets the last runner's threads stop spinning
             samples[name].append(sample())
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+    return {name: statistics.median(times[warm_up:]) for name, times in samples.items()}
 
 
 @functools.cache

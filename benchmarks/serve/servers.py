@@ -42,12 +42,20 @@ def post_json(path: str, message: object) -> bytes:
     return post(path, json.dumps(message).encode(), {"Content-Type": "application/json"})
 
 
+def connect(port: int) -> socket.socket:
+    return socket.create_connection(("127.0.0.1", port), timeout=30)
+
+
+def exchange(connection: socket.socket, request: bytes) -> tuple[int, bytes]:
+    connection.sendall(request)
+    response = http.client.HTTPResponse(connection)
+    response.begin()
+    return response.status, response.read()
+
+
 def ask(port: int, request: bytes) -> tuple[int, bytes]:
-    with socket.create_connection(("127.0.0.1", port), timeout=30) as connection:
-        connection.sendall(request)
-        response = http.client.HTTPResponse(connection)
-        response.begin()
-        return response.status, response.read()
+    with connect(port) as connection:
+        return exchange(connection, request)
 
 
 @functools.cache
