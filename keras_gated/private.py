@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras.src.backend.common.autocast_scope import AutocastScope
 from keras.src.backend.common.masking import get_keras_mask
 from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell
-from tensorflow.compiler.tf2xla.python.xla import dynamic_slice, dynamic_update_slice
+from tensorflow.compiler.tf2xla.python.xla import dynamic_slice, dynamic_update_slice, optimization_barrier
 from tensorflow.python.eager import record
 from tensorflow.python.ops import control_flow_util
 
@@ -19,6 +19,7 @@ __all__ = [
     "dynamic_slice",
     "dynamic_update_slice",
     "get_keras_mask",
+    "optimization_barrier",
 ]
 
 

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from keras_gated import private
 from keras_gated.raft.native import EPSILON, instance_norm
+from keras_gated.scan.products import flip
 
 
 def initializer(encoder: bool = False) -> keras.Initializer:
@@ -49,12 +50,11 @@ def _convolve(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Any]:
     """A size-keeping convolution whose gradients are forward convolutions, the fastest kind on a CPU."""
 
     def gradients(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        flipped = tf.transpose(tf.reverse(kernel, [0, 1]), [0, 1, 3, 2])
         margins = [[0, 0], *([side // 2] * 2 for side in kernel.shape[:2]), [0, 0]]
         # With batch and channels exchanged, the upstream gradient is a kernel as large as the frame.
         images, window = tf.transpose(tf.pad(x, margins), [3, 1, 2, 0]), tf.transpose(upstream, [1, 2, 0, 3])
         of_kernel = tf.transpose(tf.nn.conv2d(images, window, 1, "VALID"), [1, 2, 0, 3])
-        return tf.nn.conv2d(upstream, flipped, 1, "SAME"), tf.ensure_shape(of_kernel, kernel.shape)
+        return tf.nn.conv2d(upstream, flip(kernel), 1, "SAME"), tf.ensure_shape(of_kernel, kernel.shape)
 
     return tf.nn.conv2d(x, kernel, 1, "SAME"), gradients
 

@@ -14,10 +14,8 @@ from keras_gated.cells.linear import Geometry, Linear
 from keras_gated.cells.recurrence import Tensors
 from keras_gated.scan import nests
 from keras_gated.scan.loops import Fixed, Loops
-from keras_gated.scan.plain import feed_rows
+from keras_gated.scan.products import Pair, apply, cleaned, pull_back
 from keras_gated.tensors import dimensions, fold, swap, unfold
-
-Pair = tuple[tf.Tensor, tf.Tensor | None]
 
 
 class Operands(NamedTuple):
@@ -33,7 +31,7 @@ class Operands(NamedTuple):
 
 
 class Chunk:
-    """Runs a chunk. Its operands are batch-major, and its other sequences time-major.
+    """Runs a chunk. Its operands and the outputs' gradients are batch-major, and all else is time-major.
 
     Args:
         loops: The compiled loops.
@@ -85,12 +83,13 @@ class Chunk:
 
     def _forward(self, given: Operands, length: Any, steps: tf.Tensor, emit: bool, save: bool) -> Any:
         inputs, mask = nests.each(swap, (given.inputs, given.mask))
-        projected = [
-            x if feed is None else unfold(feed_rows(fold(x), feed, nests.each(fold, mask)), x)
-            for x, feed in zip(inputs, self._linears(given), strict=True)
-        ]
+        projected, biases = list(inputs), [pair and pair[1] for pair in given.feeds]
+        for i, (x, feed) in enumerate(zip(inputs, self._linears(given), strict=True)):
+            if feed is not None:  # the loop adds the bias, where it costs no pass of its own
+                rows = cleaned(fold(x), feed, nests.each(fold, mask))
+                projected[i] = unfold(apply(feed._replace(bias=None), rows), x)
         padded = _padded((projected, mask), length, axis=0)
-        return self.loops.forward(*padded, given.state, _fixed(given), steps, emit, save)
+        return self.loops.forward(*padded, biases, given.state, _fixed(given), steps, emit, save)
 
     def _backward(
         self,
@@ -104,9 +103,8 @@ class Chunk:
     ) -> Any:
         loops, program = self.loops, self.loops.program
         inputs, mask = nests.each(swap, (given.inputs, given.mask))
-        sequences = _padded(mask, length, axis=0), list(map(swap, d_outputs))
         d_state, d_weights, emitted = loops.backward(
-            saved, *sequences, d_state, _fixed(given), flipped, steps
+            saved, _padded(mask, length, axis=0), d_outputs, d_state, _fixed(given), flipped, steps
         )
         named = zip([*program.saved, *loops.emitted], [*saved, *emitted], strict=True)
         buffers = {tensor.name: buffer for tensor, buffer in named}
@@ -120,21 +118,21 @@ class Chunk:
 
         d_projected = nests.each(lookup, program.d_inputs)
         d_feeds = [
-            None if feed is None or d is None else _pull_back(feed, fold(x), nests.each(fold, mask), d)[1]
+            None if feed is None or d is None else pull_back(feed, fold(x), nests.each(fold, mask), d)[1]
             for x, feed, d in zip(inputs, self._linears(given), d_projected, strict=True)
         ]
         d_maps: list[Any] = [None] * len(given.maps)
         for (i, x), d in zip(program.applied, program.d_applied, strict=True):
             if d is not None:
                 linear = Linear(program.maps[i].geometry, *given.maps[i])
-                d_maps[i] = nests.add(d_maps[i], _pull_back(linear, lookup(x), None, lookup(d))[1])
+                d_maps[i] = nests.add(d_maps[i], pull_back(linear, lookup(x), None, lookup(d))[1])
         return d_state, (d_feeds, d_maps, list(d_weights)), d_projected
 
     def to_inputs(self, given: Operands, d_projected: Sequence[tf.Tensor | None]) -> list[tf.Tensor]:
         """The inputs' gradients. They are never compiled, so TensorFlow can drop them where unused."""
         inputs, mask = nests.each(swap, (given.inputs, given.mask))
         return [
-            unfold(_pull_back(feed, fold(x), nests.each(fold, mask), d[: dimensions(fold(x))[0]])[0], x)
+            unfold(pull_back(feed, fold(x), nests.each(fold, mask), d[: dimensions(fold(x))[0]])[0], x)
             for x, feed, d in zip(inputs, self._linears(given), d_projected, strict=True)
             if feed is not None and d is not None
         ]
@@ -160,15 +158,3 @@ def _padded(tensors: Any, length: Any, axis: int) -> Any:
         return tf.pad(x, [[0, length - tf.shape(x)[a] if a == axis else 0] for a in range(x.shape.rank)])
 
     return tensors if length is None else nests.each(pad, tensors)
-
-
-def _pull_back(
-    linear: Linear, x: tf.Tensor, mask: tf.Tensor | None, d_output: tf.Tensor
-) -> tuple[tf.Tensor, Pair]:
-    """The gradients of a map's input and weights. The product itself is never run: nothing reads it."""
-    sources = nests.flatten([x, linear.kernel, linear.bias])
-    with tf.GradientTape() as tape:
-        tape.watch(sources)
-        y = feed_rows(x, linear, mask)
-    d_x, *d_weights = tape.gradient(y, sources, d_output)
-    return d_x, nests.pack((linear.kernel, linear.bias), d_weights)

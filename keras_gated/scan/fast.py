@@ -19,6 +19,8 @@ from keras_gated.scan.program import Program, free_rows
 
 # Up to this many state values, a run of a fixed length is compiled whole.
 WHOLE_VALUES = 1 << 20
+# Up to this many steps, chunks would be mostly padding, so any fixed length is worth its own compilation.
+SHORT = 24
 USUAL_BATCH = 32
 # Up to this width, a chunk's products are compiled with its loop. See `Chunk`.
 NARROW = 128
@@ -52,7 +54,7 @@ def scan(
 ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
     """Like `scan_plain`, on the compiled loops wherever the step allows.
 
-    `usual_steps` is the length that the layer was built for. No other is worth a compilation of its own.
+    `usual_steps` is the length that the layer was built for, if any.
     """
     key = (recurrence.variant, state[0].dtype, mask is None)
     if not is_portable() and key not in recurrence.cache:
@@ -68,12 +70,18 @@ def scan(
     inputs, weights, constants = map(tuple, (recurrence.inputs, recurrence.weights, recurrence.constants))
     operands = Operands(inputs, tuple(state), pairs[0], pairs[1], weights, constants, mask)
     compiled = private.inside_xla()
-    whole = compiled or _is_small(inputs[0], state[0], usual_steps)
+    steps = inputs[0].shape[1]
+    fixed = not tf.executing_eagerly() and bool(steps) and (steps <= SHORT or steps == usual_steps)
+    whole = compiled or (fixed and _is_small(inputs[0], state[0]))
     narrow = state[0].shape.rank == 2 and max(x.shape[-1] for x in (*state, inputs[0])) <= NARROW
     form = nests.specs(operands)
-    if not whole:  # one trace serves every size
+    if not whole:  # one trace serves every batch size
         free = nests.each(free_rows, {"inputs": inputs, "state": operands.state, "constants": constants})
         form = form._replace(**free, mask=None if mask is None else tf.TensorSpec([None, None], tf.bool))
+        if fixed:
+            form = form._replace(
+                inputs=tuple(tf.TensorSpec([None, steps, *x.shape[2:]], x.dtype) for x in form.inputs)
+            )
     feeds = tuple(feed and feed.geometry for feed in recurrence.feeds)
     chunk = chunk_for(recurrence.cache[key], feeds, not compiled and (whole or narrow))
     sharded = not compiled or state[0].shape.is_fully_defined()
@@ -92,9 +100,7 @@ def scan(
     return list(results[:sequences]), list(results[sequences:])
 
 
-def _is_small(x: tf.Tensor, state: tf.Tensor, usual_steps: int | None) -> bool:
+def _is_small(x: tf.Tensor, state: tf.Tensor) -> bool:
     """Whether to compile a run whole. XLA is slow at a convolution's kernel gradient, so never for those."""
     batch, steps = x.shape[:2]
-    if tf.executing_eagerly() or not steps or steps != usual_steps or state.shape.rank > 2:
-        return False
-    return (batch or USUAL_BATCH) * steps * state.shape[-1] <= WHOLE_VALUES
+    return state.shape.rank == 2 and (batch or USUAL_BATCH) * steps * state.shape[-1] <= WHOLE_VALUES

@@ -15,6 +15,7 @@ FRAME_CHUNK_VALUES = 1 << 17  # frames are large, and a chunk of one step would 
 # ...but no fewer rows than make an efficient product, and no more steps than this.
 CHUNK_ROWS = 512
 CHUNK_STEPS = 256
+FRAME_CHUNK_STEPS = 8
 # A shard has at least this many state values and rows: below them, a thread costs more than it gains.
 SHARD_VALUES = 256
 SHARD_ROWS = 4
@@ -32,8 +33,8 @@ class Grid:
     """The shards and chunks of one run. Each count is an int where shapes are known, else a tensor.
 
     Attributes:
-        length: The steps in a chunk. It does not depend on the sequences' length, or None if each shard
-            is one chunk.
+        length: The steps in a chunk, or None if each shard is one chunk. It depends on the sequences'
+            length only where that is fixed.
     """
 
     def __init__(self, x: tf.Tensor, state: tf.Tensor, chunked: bool, sharded: bool) -> None:
@@ -51,10 +52,15 @@ class Grid:
         )
         self.length, self.chunks = None, 1
         if chunked:
-            values = CHUNK_VALUES if len(space) == 1 else FRAME_CHUNK_VALUES
-            wanted = max(values // width, CHUNK_ROWS) * self.shards
-            self.length = most(1, least(wanted // most(positions, 1), CHUNK_STEPS))
+            dense = len(space) == 1
+            values, longest = (
+                (CHUNK_VALUES, CHUNK_STEPS) if dense else (FRAME_CHUNK_VALUES, FRAME_CHUNK_STEPS)
+            )
+            wanted = max(values // max(width, x.shape[-1]), CHUNK_ROWS) * self.shards
+            self.length = most(1, least(wanted // most(positions, 1), longest))
             self.chunks = tf.maximum(1, (self.steps + self.length - 1) // self.length)
+            if isinstance(self.steps, int):  # even chunks need the least padding
+                self.length = (self.steps + self.chunks - 1) // self.chunks
 
     def rows(self, tensors: Any, shard: Any) -> Any:
         """One shard of tensors that have a batch axis."""

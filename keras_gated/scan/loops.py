@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from keras_gated import private
 from keras_gated.cells.recurrence import Tensors
+from keras_gated.scan import nests
 from keras_gated.scan.program import Program
 from keras_gated.tensors import dimensions
 
@@ -26,7 +27,7 @@ class Fixed(NamedTuple):
 
 
 class Loops:
-    """Compiled loops for one program. Sequences are time-major here.
+    """Compiled loops for one program. Sequences are time-major here, but for the outputs' gradients.
 
     Attributes:
         emitted: The distinct gradients that the reverse loop stores for each step.
@@ -51,6 +52,7 @@ class Loops:
         self,
         inputs: Tensors,
         mask: Any,
+        biases: Sequence[tf.Tensor | None],
         state: Tensors,
         fixed: Fixed,
         steps: tf.Tensor,
@@ -63,7 +65,9 @@ class Loops:
 
         def step(t: tf.Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
             given = self._bind(fixed, mask, t) | _named(program.state, state)
-            given |= _named(program.inputs, [_read(x, t) for x in inputs])
+            given |= _named(
+                program.inputs, [nests.add(_read(x, t), b) for x, b in zip(inputs, biases, strict=True)]
+            )
             values = program.replay([*program.new_state, *stored], given)
             return values[: len(state)], values[len(state) :]
 
@@ -90,7 +94,7 @@ class Loops:
         def step(t: tf.Tensor, carry: Tensors) -> tuple[Tensors, Tensors]:
             d_new, totals = list(carry[: len(d_state)]), carry[len(d_state) :]
             for d_output in d_outputs:
-                d_new[0] += _read(d_output, t)
+                d_new[0] += _read(d_output, t, axis=1)
             given = blanks | self._bind(fixed, mask, t) | _named(program.d_new_state, d_new)
             given |= _named(program.flipped, flipped)
             given |= _named(program.saved, [_read(x, t) for x in saved])
@@ -137,9 +141,10 @@ def _loop(step: Any, carry: Tensors, steps: tf.Tensor, length: Any, reverse: boo
     return tf.while_loop(lambda index, *_: index < steps, body, (tf.constant(0), list(carry), buffers))[1:]
 
 
-def _read(buffer: tf.Tensor, t: tf.Tensor) -> tf.Tensor:
-    size = dimensions(buffer)[1:]
-    return tf.reshape(private.dynamic_slice(buffer, [t] + [0] * len(size), [1, *size]), size)
+def _read(buffer: tf.Tensor, t: tf.Tensor, axis: int = 0) -> tf.Tensor:
+    start, size = [0] * buffer.shape.rank, dimensions(buffer)
+    start[axis], size[axis] = t, 1
+    return tf.reshape(private.dynamic_slice(buffer, start, size), size[:axis] + size[axis + 1 :])
 
 
 def _write(buffer: tf.Tensor, t: tf.Tensor, value: tf.Tensor) -> tf.Tensor:

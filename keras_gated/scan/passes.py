@@ -9,7 +9,7 @@ from keras_gated.cells.recurrence import Tensors
 from keras_gated.scan import nests
 from keras_gated.scan.chunk import Chunk, Operands
 from keras_gated.scan.grid import Grid, sweep
-from keras_gated.scan.program import flip
+from keras_gated.scan.products import flip
 from keras_gated.tensors import swap
 
 

@@ -4,16 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_gated.cells.linear import Linear
 from keras_gated.cells.recurrence import Recurrence, Tensors
 from keras_gated.scan import masks
+from keras_gated.scan.products import cleaned
 from keras_gated.tensors import dimensions, fold, swap, unfold
-
-
-def feed_rows(x: tf.Tensor, feed: Linear, mask: tf.Tensor | None) -> tf.Tensor:
-    """Project rows of input, reading none that is masked."""
-    x = tf.cast(x, feed.kernel.dtype)
-    return feed(x if mask is None else masks.where(mask, x))
 
 
 def scan_plain(
@@ -37,7 +31,7 @@ def scan_plain(
     feeds = list(recurrence.feeds)
     for index, (x, feed) in enumerate(zip(inputs, feeds, strict=True)):
         if feed is not None and not feed.geometry.strides:
-            inputs[index] = unfold(feed_rows(fold(x), feed, None if valid is None else fold(valid)), x)
+            inputs[index] = unfold(feed(cleaned(fold(x), feed, None if valid is None else fold(valid))), x)
             feeds[index] = None
     steps = dimensions(inputs[0])[0]
     # The gradient of indexing is as large as the whole sequence; that of a TensorArray is one step.
@@ -47,7 +41,7 @@ def scan_plain(
         at = steps - 1 - t if reverse else t
         keep = None if valid is None else tf.gather(valid, at)
         xs = [reader.read(at) for reader in readers]
-        xs = [x if feed is None else feed_rows(x, feed, keep) for x, feed in zip(xs, feeds, strict=True)]
+        xs = [x if feed is None else feed(cleaned(x, feed, keep)) for x, feed in zip(xs, feeds, strict=True)]
         new = masks.hold(keep, recurrence.advance(xs, old)[0], old)
         for after, before in zip(new, old, strict=True):
             after.set_shape(before.shape)

@@ -4,21 +4,23 @@ No derivative is written by hand. The step is traced once under a tape. The forw
 derivative reads are the ones to save, and each loop replays only its own part of the graph.
 """
 
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from keras_gated import private
 from keras_gated.cells.linear import Linear
 from keras_gated.cells.recurrence import Recurrence, Tensors
-from keras_gated.scan import masks
+from keras_gated.scan import masks, products
 
 # Results that are cheaper to compute again than to store.
 _CHEAP = frozenset(
     {"AddV2", "Sub", "Mul", "Neg", "Tanh", "SelectV2"}
     | {"Cast", "Identity", "Reshape", "ExpandDims", "Split", "SplitV"}
 )
+# XLA fuses a step's whole arithmetic if it can, and fails to vectorize it when it holds several of these.
+_APART = frozenset({"Sigmoid", "Tanh", "Exp", "Softplus", "Elu", "Selu", "Erf"})
 # Operations that read only their input's shape.
 _BLIND = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 
@@ -100,7 +102,7 @@ class Program:
         def recorded(index: int) -> Any:
             def apply(x: tf.Tensor) -> tf.Tensor:
                 self.applied.append((index, x))
-                outputs.append(_apply(self.maps[index], self.flipped[index], x))
+                outputs.append(products.apply_in_loop(self.maps[index], self.flipped[index], x))
                 tape.watch(outputs[-1])
                 return outputs[-1]
 
@@ -175,31 +177,11 @@ class Program:
                 op.type, inputs, [t.dtype for t in op.outputs], attrs=dict(op.node_def.attr)
             )
             for original, tensor in zip(op.outputs, copy.outputs, strict=True):
+                if op.type in _APART:
+                    (tensor,) = private.optimization_barrier(tensor)
                 tensor.set_shape(original.shape)
                 values.setdefault(original.name, tensor)
         return [values[self.canonical(t).name] for t in wanted]
-
-
-def flip(kernel: tf.Tensor) -> tf.Tensor:
-    """The kernel that takes a gradient back through a map from state to state."""
-    space = list(range(kernel.shape.rank - 2))
-    return tf.transpose(tf.reverse(kernel, space) if space else kernel, [*space, len(space) + 1, len(space)])
-
-
-def _apply(linear: Linear, flipped: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    """Apply a map, with a derivative that is another forward map, by a kernel flipped beforehand.
-
-    Inside a loop XLA runs a transposed product slower, and a transposed convolution 30 times slower.
-    """
-
-    def back(d: tf.Tensor) -> tf.Tensor:
-        window = flipped.shape[:-2]
-        if all(size % 2 for size in window):
-            return Linear(linear.geometry, flipped)(d)
-        padded = tf.pad(d, [(0, 0), *((size // 2, (size - 1) // 2) for size in window), (0, 0)])
-        return Linear(dataclasses.replace(linear.geometry, padding="valid"), flipped)(padded)
-
-    return tf.custom_gradient(lambda x: (linear(x), back))(x)
 
 
 def _aliases(operations: Sequence[tf.Operation]) -> dict[str, tf.Tensor]:
