@@ -21,6 +21,7 @@ def test_tapes():
 
 def test_xla():
     def patch(x):
+        x = tf.reshape(private.optimization_barrier(x)[0], [3])
         return private.inside_xla(), private.dynamic_update_slice(x, private.dynamic_slice(x, [2], [1]), [0])
 
     inside, patched = tf.function(patch, jit_compile=True)(tf.range(3))

@@ -65,7 +65,7 @@ def _unrolled(model: keras.Layer, x: Any, watch: Callable[[Tensors], None]) -> t
     """Call a model with its recurrent layers run a step at a time, keeping each step's values and state."""
     runs: dict[str, Any] = {}
 
-    def run(layer: RNN, x: tf.Tensor, state: Tensors, mask: Any, training: bool) -> tuple[Tensors, Tensors]:
+    def run(layer: RNN, x: tf.Tensor, state: Tensors, mask: Any, *_: Any) -> tuple[Tensors, Tensors]:
         recurrence = layer.recurrence(x if mask is None else masks.where(mask, x), state, training=False)
         repeats = sum(other is layer or name == layer.name for name, (other, *_) in runs.items())
         _, values, states = runs[f"{layer.name}:{repeats}" if repeats else layer.name] = layer, [], []

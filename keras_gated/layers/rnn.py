@@ -98,8 +98,8 @@ class RNN(keras.layers.RNN):
             state = self._kept_state(x)
         else:
             state = self.starting_state(x, initial_state)
-        outputs, state = self.run(x, state, mask, bool(training))
         from_zero = self.starts_at_zero(initial_state) and not self.stateful
+        outputs, state = self.run(x, state, mask, bool(training), from_zero)
         results = self.results(outputs, state, mask, from_zero or None)
         if self.stateful:
             for variable, value in zip(keras.tree.flatten(self.states), self.visible(state), strict=True):
@@ -160,8 +160,10 @@ class RNN(keras.layers.RNN):
         )
         return self.cell.recurrence(x, state, noise)
 
-    def run(self, x: tf.Tensor, state: Tensors, mask: Any, training: bool) -> tuple[Tensors, Tensors]:
-        """Run the loop. See `scan_plain` for the result."""
+    def run(
+        self, x: tf.Tensor, state: Tensors, mask: Any, training: bool, from_zero: bool = False
+    ) -> tuple[Tensors, Tensors]:
+        """Run the loop. See `scan`."""
         options = {"reverse": self.go_backwards, "sequences": self.return_sequences}
         if not self.native:
             with foreign.dropout_held(self, x, state):
@@ -171,7 +173,14 @@ class RNN(keras.layers.RNN):
             if cudnn.is_eligible(self):
                 return cudnn.run(self, x, state, mask, training)
             return scan_plain(self.recurrence(x, state, training), state, mask, **options)
-        return scan(self.recurrence(x, state, training), state, mask, **options, usual_steps=self.usual_steps)
+        return scan(
+            self.recurrence(x, state, training),
+            state,
+            mask,
+            **options,
+            usual_steps=self.usual_steps,
+            from_zero=from_zero,
+        )
 
     def visible(self, state: Tensors) -> list[tf.Tensor]:
         """The loop's state as the caller sees it."""

@@ -14,12 +14,15 @@ from keras_gated.cells.linear import Geometry, Linear
 from keras_gated.cells.recurrence import Tensors
 from keras_gated.scan import nests
 from keras_gated.scan.loops import Fixed, Loops
-from keras_gated.scan.products import Pair, apply, cleaned, pull_back
+from keras_gated.scan.products import Pair, apply, cleaned, pull_back, weight_gradients
 from keras_gated.tensors import dimensions, fold, swap, unfold
 
 
 class Operands(NamedTuple):
-    """The tensors of a `Recurrence`, with the state and the mask. Maps are (kernel, bias) pairs."""
+    """The tensors of a `Recurrence`, with the state and the mask. Maps are (kernel, bias) pairs.
+
+    `from_zero` is true for a chunk whose state is zero and needs no gradient. It is None if none is.
+    """
 
     inputs: Tensors
     state: Tensors
@@ -28,6 +31,7 @@ class Operands(NamedTuple):
     weights: Tensors
     constants: Tensors
     mask: tf.Tensor | None
+    from_zero: tf.Tensor | None = None
 
 
 class Chunk:
@@ -122,10 +126,12 @@ class Chunk:
             for x, feed, d in zip(inputs, self._linears(given), d_projected, strict=True)
         ]
         d_maps: list[Any] = [None] * len(given.maps)
-        for (i, x), d in zip(program.applied, program.d_applied, strict=True):
+        for n, ((i, x), d) in enumerate(zip(program.applied, program.d_applied, strict=True)):
             if d is not None:
                 linear = Linear(program.maps[i].geometry, *given.maps[i])
-                d_maps[i] = nests.add(d_maps[i], pull_back(linear, lookup(x), None, lookup(d))[1])
+                skip = given.from_zero is not None and n in program.idle
+                zeros = tf.cast(given.from_zero, tf.int32) * dimensions(given.state[0])[0] if skip else None
+                d_maps[i] = nests.add(d_maps[i], weight_gradients(linear, lookup(x), lookup(d), zeros))
         return d_state, (d_feeds, d_maps, list(d_weights)), d_projected
 
     def to_inputs(self, given: Operands, d_projected: Sequence[tf.Tensor | None]) -> list[tf.Tensor]:
@@ -147,7 +153,11 @@ chunk_for = functools.lru_cache(maxsize=256)(Chunk)
 
 def _fixed(given: Operands) -> Fixed:
     return Fixed(
-        [kernel for kernel, _ in given.maps], [bias for _, bias in given.maps], given.weights, given.constants
+        [kernel for kernel, _ in given.maps],
+        [bias for _, bias in given.maps],
+        given.weights,
+        given.constants,
+        given.from_zero,
     )
 
 

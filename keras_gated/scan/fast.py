@@ -51,10 +51,12 @@ def scan(
     reverse: bool,
     sequences: bool,
     usual_steps: int | None,
+    from_zero: bool,
 ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
     """Like `scan_plain`, on the compiled loops wherever the step allows.
 
-    `usual_steps` is the length that the layer was built for, if any.
+    `usual_steps` is the length that the layer was built for, if any. `from_zero` says that the state
+    is a constant zero, which spares the first step its products.
     """
     key = (recurrence.variant, state[0].dtype, mask is None)
     if not is_portable() and key not in recurrence.cache:
@@ -83,9 +85,12 @@ def scan(
                 inputs=tuple(tf.TensorSpec([None, steps, *x.shape[2:]], x.dtype) for x in form.inputs)
             )
     feeds = tuple(feed and feed.geometry for feed in recurrence.feeds)
-    chunk = chunk_for(recurrence.cache[key], feeds, not compiled and (whole or narrow))
+    fused = not compiled and (whole or narrow)
+    chunk = chunk_for(recurrence.cache[key], feeds, fused)
     sharded = not compiled or state[0].shape.is_fully_defined()
-    passes = passes_for(Plan(chunk, form, reverse, sequences, not whole, sharded))
+    passes = passes_for(
+        Plan(chunk, form, reverse, sequences, not whole, sharded, from_zero and not (compiled or fused))
+    )
 
     flat = nests.flatten(operands)
     watched = private.is_watched(flat)

@@ -18,12 +18,17 @@ from keras_gated.tensors import dimensions
 
 
 class Fixed(NamedTuple):
-    """The step's arguments that do not change with time."""
+    """The step's arguments that do not change with time. For `from_zero`, see `Operands`."""
 
     kernels: Tensors
     biases: Sequence[tf.Tensor | None]
     weights: Tensors
     constants: Tensors
+    from_zero: tf.Tensor | None
+
+    def at_zero(self, t: tf.Tensor) -> tf.Tensor | None:
+        """Whether step `t` starts from a state of zeros."""
+        return None if self.from_zero is None else self.from_zero & (t == 0)
 
 
 class Loops:
@@ -44,7 +49,7 @@ class Loops:
         program = self.program
         names = [[m.kernel for m in program.maps], [m.bias for m in program.maps]]
         names += [program.weights, program.constants, [program.mask]]
-        values = [*fixed, [None if mask is None else _read(mask, t)]]
+        values = [*fixed[:4], [None if mask is None else _read(mask, t)]]
         pairs = zip(tf.nest.flatten(names), tf.nest.flatten(values), strict=True)
         return {name.name: value for name, value in pairs if name is not None}
 
@@ -68,7 +73,7 @@ class Loops:
             given |= _named(
                 program.inputs, [nests.add(_read(x, t), b) for x, b in zip(inputs, biases, strict=True)]
             )
-            values = program.replay([*program.new_state, *stored], given)
+            values = program.replay([*program.new_state, *stored], given, fixed.at_zero(t))
             return values[: len(state)], values[len(state) :]
 
         state, buffers = _loop(step, state, steps, dimensions(inputs[0])[0], reverse=False)
@@ -98,7 +103,8 @@ class Loops:
             given = blanks | self._bind(fixed, mask, t) | _named(program.d_new_state, d_new)
             given |= _named(program.flipped, flipped)
             given |= _named(program.saved, [_read(x, t) for x in saved])
-            values = program.replay([g for g in gradients if g is not None] + self.emitted, given)
+            wanted = [g for g in gradients if g is not None] + self.emitted
+            values = program.replay(wanted, given, fixed.at_zero(t))
             parts = [
                 tf.zeros_like(c) if g is None else values.pop(0)
                 for g, c in zip(gradients, carry, strict=True)

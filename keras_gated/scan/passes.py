@@ -22,6 +22,7 @@ class Plan(NamedTuple):
     sequences: bool
     chunked: bool
     sharded: bool
+    from_zero: bool
 
 
 class Passes:
@@ -74,7 +75,8 @@ class Passes:
 
     def _window(self, grid: Grid, shard: Operands, index: Any) -> Operands:
         inputs, mask = grid.window((shard.inputs, shard.mask), index, self.plan.reverse)
-        return shard._replace(inputs=inputs, mask=mask)
+        from_zero = tf.equal(index, 0) if self.plan.from_zero else None
+        return shard._replace(inputs=inputs, mask=mask, from_zero=from_zero)
 
     def _forward(self, given: Operands, save: bool) -> tuple[list[tf.Tensor], Any]:
         plan, grid = self.plan, self._grid(given)

@@ -62,23 +62,36 @@ def pull_back(linear: Linear, x: tf.Tensor, mask: tf.Tensor | None, d: tf.Tensor
     return d_x, nests.pack((linear.kernel, linear.bias), d_weights)
 
 
+def weight_gradients(linear: Linear, x: tf.Tensor, d: tf.Tensor, zero_rows: tf.Tensor | None) -> Pair:
+    """The second result of `pull_back`, given how many of the first rows of `x` are zero."""
+    d_bias = None if linear.bias is None else tf.raw_ops.BiasAddGrad(out_backprop=d)
+    if zero_rows is not None:
+        x, d = x[zero_rows:], d[zero_rows:]
+    return pull_back(linear, x, None, d)[1][0], d_bias
+
+
 def flip(kernel: tf.Tensor) -> tf.Tensor:
     """The kernel that takes a gradient back through a map that keeps the frame's size."""
     space = list(range(kernel.shape.rank - 2))
     return tf.transpose(tf.reverse(kernel, space) if space else kernel, [*space, len(space) + 1, len(space)])
 
 
-def apply_in_loop(linear: Linear, flipped: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+def apply_in_loop(linear: Linear, flipped: tf.Tensor, x: tf.Tensor, scope: str) -> tf.Tensor:
     """Apply a map, with a derivative that is another forward map, by a kernel flipped beforehand.
 
     Inside a loop XLA runs a transposed product slower, and a transposed convolution 30 times slower.
+    Both products are made in the name scope `scope`.
     """
+
+    def scoped(linear: Linear, x: tf.Tensor) -> tf.Tensor:
+        with tf.name_scope(scope):
+            return apply(linear, x)
 
     def back(d: tf.Tensor) -> tf.Tensor:
         window = flipped.shape[:-2]
         if all(size % 2 for size in window):
-            return apply(Linear(linear.geometry, flipped), d)
+            return scoped(Linear(linear.geometry, flipped), d)
         padded = tf.pad(d, [(0, 0), *((size // 2, (size - 1) // 2) for size in window), (0, 0)])
-        return apply(Linear(dataclasses.replace(linear.geometry, padding="valid"), flipped), padded)
+        return scoped(Linear(dataclasses.replace(linear.geometry, padding="valid"), flipped), padded)
 
-    return tf.custom_gradient(lambda x: (apply(linear, x), back))(x)
+    return tf.custom_gradient(lambda x: (scoped(linear, x), back))(x)

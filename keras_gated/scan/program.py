@@ -4,6 +4,7 @@ No derivative is written by hand. The step is traced once under a tape. The forw
 derivative reads are the ones to save, and each loop replays only its own part of the graph.
 """
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ _CHEAP = frozenset(
 _APART = frozenset({"Sigmoid", "Tanh", "Exp", "Softplus", "Elu", "Selu", "Erf"})
 # Operations that read only their input's shape.
 _BLIND = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
+# The name scope of one application of a map, and of its derivative.
+_SCOPE = "application_{}_of_a_map"
 
 
 def free_rows(x: tf.Tensor | tf.TensorSpec) -> tf.TensorSpec:
@@ -41,6 +44,7 @@ class Program:
         d_inputs, d_state, d_weights: Its results. None where there is no dependence.
         d_applied: For each application of a map, the gradient at its output.
         saved: The forward values that the derivative and the kernels' gradients need.
+        idle: The positions in `applied` of the maps whose input is zero when the state is.
         compilable: False if the step has side effects, control flow or tensors from outside.
     """
 
@@ -83,6 +87,7 @@ class Program:
         )
         self._alias = _aliases(self._operations)
         self.saved = self._choose_saved()
+        self.idle = self._find_idle()
         results = tf.nest.flatten([self.new_state, self.d_inputs, self.d_state, self.d_weights, self.applied])
         self._key = (
             definition.SerializeToString(deterministic=True),
@@ -101,8 +106,9 @@ class Program:
 
         def recorded(index: int) -> Any:
             def apply(x: tf.Tensor) -> tf.Tensor:
+                scope = _SCOPE.format(len(self.applied))
                 self.applied.append((index, x))
-                outputs.append(products.apply_in_loop(self.maps[index], self.flipped[index], x))
+                outputs.append(products.apply_in_loop(self.maps[index], self.flipped[index], x, scope))
                 tape.watch(outputs[-1])
                 return outputs[-1]
 
@@ -134,6 +140,13 @@ class Program:
                 names.update(t.name for t in op.outputs)
         return names
 
+    def _find_idle(self) -> set[int]:
+        zero = {s.name for s in self.state}
+        for op in self._operations:
+            if op.type == "Mul" and any(t.name in zero for t in self._reads(op)):
+                zero.add(op.outputs[0].name)
+        return {n for n, (_, x) in enumerate(self.applied) if self.canonical(x).name in zero}
+
     def _choose_saved(self) -> list[tf.Tensor]:
         varying = self._downstream([*self.inputs, *self.state])
         backward = self._downstream(self.d_new_state)
@@ -161,8 +174,13 @@ class Program:
                 at_hand.add(name)
         return saved
 
-    def replay(self, wanted: Sequence[tf.Tensor], given: Mapping[str, tf.Tensor]) -> list[tf.Tensor]:
-        """Compute `wanted` in the current graph, from tensors that stand in for those named in `given`."""
+    def replay(
+        self, wanted: Sequence[tf.Tensor], given: Mapping[str, tf.Tensor], at_zero: tf.Tensor | None
+    ) -> list[tf.Tensor]:
+        """Compute `wanted` in the current graph, from tensors that stand in for those named in `given`.
+
+        Where `at_zero` is true, the state is zero and needs no gradient, so the idle maps do not run.
+        """
         values = dict(given)
         needed = {self.canonical(t).name for t in wanted} - values.keys()
         operations = []
@@ -170,18 +188,24 @@ class Program:
             if any(t.name in needed for t in op.outputs):
                 operations.append(op)
                 needed.update({self.canonical(t).name for t in op.inputs} - values.keys())
-        graph = tf.compat.v1.get_default_graph()
+        idle = [] if at_zero is None else [_SCOPE.format(n) for n in self.idle]
         for op in reversed(operations):
             inputs = [values[self.canonical(t).name] for t in op.inputs]
-            copy = graph.create_op(
-                op.type, inputs, [t.dtype for t in op.outputs], attrs=dict(op.node_def.attr)
-            )
-            for original, tensor in zip(op.outputs, copy.outputs, strict=True):
-                if op.type in _APART:
-                    (tensor,) = private.optimization_barrier(tensor)
+            results = _copy(op, inputs)
+            if op.type in _APART:
+                results = private.optimization_barrier(*results)
+            elif op.type in ("MatMul", "Conv2D") and any(scope in op.name for scope in idle):
+                zeros = functools.partial(tf.zeros, tf.shape(results[0]), results[0].dtype)
+                results = [tf.cond(at_zero, zeros, lambda op=op, inputs=inputs: _copy(op, inputs)[0])]
+            for original, tensor in zip(op.outputs, results, strict=True):
                 tensor.set_shape(original.shape)
                 values.setdefault(original.name, tensor)
         return [values[self.canonical(t).name] for t in wanted]
+
+
+def _copy(op: tf.Operation, inputs: Tensors) -> Tensors:
+    graph, types = tf.compat.v1.get_default_graph(), [t.dtype for t in op.outputs]
+    return graph.create_op(op.type, inputs, types, attrs=dict(op.node_def.attr)).outputs
 
 
 def _aliases(operations: Sequence[tf.Operation]) -> dict[str, tf.Tensor]:
