@@ -8,16 +8,7 @@ import keras_gated as kg
 from benchmarks.dense import SHAPES
 from benchmarks.measure import print_table
 from benchmarks.steps import race
-
-
-class MinimalGatedUnit(kg.Cell):
-    gates = ("f", "n")
-
-    def step(self, x, state, recur):
-        (h,) = state
-        f = ops.sigmoid(x[0] + recur(h, "f")[0])
-        n = ops.tanh(x[1] + recur(f * h, "n")[0])
-        return {"h": (1 - f) * h + f * n}
+from tests.registry import MinimalGatedUnit
 
 
 class Plain(keras.Layer):

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from serving.commands import exit_code
+
 CHECKPOINTS = (".pth", ".pt", ".npz", ".safetensors")
 
 
@@ -97,14 +99,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code: 1 for a failure, 2 for a wrong usage."""
     arguments = _parser().parse_args(argv)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="keras|tensorflow")
-            arguments.run(arguments)
-    except (ValueError, OSError, ImportError) as error:
-        print(f"keras-gated: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("keras-gated: interrupted.", file=sys.stderr)
-        return 130
-    return 0
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="keras|tensorflow")
+        return exit_code("keras-gated", arguments, ValueError, OSError, ImportError)

@@ -1,6 +1,7 @@
 """Every private Keras or TensorFlow name that the package uses. tests/test_private.py pins each one."""
 
 import contextlib
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,6 +38,14 @@ def inside_xla() -> bool:
     """Whether the function being traced will be compiled as a whole."""
     return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(
         tf.compat.v1.get_default_graph()
+    )
+
+
+def inside_exporter() -> bool:
+    """Whether `model.export`, tf2onnx or the LiteRT converter is tracing. None of them says so itself."""
+    exporters = ("keras.src.export.", "tf2onnx.", "tensorflow.lite.")
+    return not tf.executing_eagerly() and any(
+        frame.f_globals.get("__name__", "").startswith(exporters) for frame, _ in traceback.walk_stack(None)
     )
 
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from serving.commands import exit_code
 from serving.errors import ServingError
 
 # Each command's module and summary. A module gives EXAMPLE, `configure(parser)` and `run(arguments)`,
@@ -46,13 +47,4 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.configure(command)
             command.epilog = f"example:\n  {module.EXAMPLE}"
             command.set_defaults(run=module.run)
-    arguments = parser.parse_args(words)
-    try:
-        arguments.run(arguments)
-    except (ServingError, OSError) as error:
-        print(f"gated-serving: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("gated-serving: interrupted.", file=sys.stderr)
-        return 130
-    return 0
+    return exit_code(parser.prog, parser.parse_args(words), ServingError, OSError)

@@ -6,19 +6,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # A part may import only those before it.
 ORDER = [
-    *(
-        "private",
-        "arguments",
-        "tensors",
-        "probes",
-        "datasets",
-        "plots",
-        "cells",
-        "scan",
-        "layers",
-        "timeline",
-    ),
-    *("weights", "insight", "training", "export", "raft", "api", "demo", "cli", "__init__"),
+    *("private", "arguments", "switch", "tensors", "probes", "datasets", "plots"),
+    *("cells", "scan", "layers", "timeline", "weights", "insight", "training", "export", "raft"),
+    *("api", "demo", "cli", "__init__"),
 ]
 
 

@@ -29,6 +29,17 @@ def test_xla():
     assert not private.inside_xla() and not tf.function(private.inside_xla)()
 
 
+def test_exporters(tmp_path):
+    seen = []
+    model = keras.Sequential(
+        [keras.Input((2,)), keras.layers.Lambda(lambda x: seen.append(private.inside_exporter()) or x)]
+    )
+    tf.function(model)(tf.ones((1, 2)))
+    assert not any(seen)
+    model.export(tmp_path, verbose=False)
+    assert seen[-1]
+
+
 def test_masks_and_logits():
     assert private.get_keras_mask(keras.layers.Masking()(np.eye(2)[None, :, :1])).numpy().tolist() == [
         [True, False]

@@ -1,6 +1,5 @@
 """`Cell`: weights, arguments and state, shared by every family."""
 
-import inspect
 import types
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -9,20 +8,12 @@ import keras
 import tensorflow as tf
 
 from keras_gated import arguments, private
+from keras_gated.cells import config
 from keras_gated.cells import noise as noises
 from keras_gated.cells.binding import Binding, Recur
 from keras_gated.cells.linear import Geometry
 from keras_gated.cells.recurrence import Recurrence, Tensors
 from keras_gated.tensors import dimensions
-
-# Arguments that stock Keras lacks. A config leaves them out while they are off.
-OPTIONS = ("layer_norm", "zoneout", "drop_connect", "learn_initial_state", "peepholes", "projection", "rank")
-_SERIALIZERS = {
-    "activation": keras.activations,
-    "initializer": keras.initializers,
-    "regularizer": keras.regularizers,
-    "constraint": keras.constraints,
-}
 
 
 class Cell(keras.layers.Layer, private.DropoutRNNCell):
@@ -295,34 +286,11 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
 
     # Saving.
 
-    @classmethod
-    def argument_names(cls) -> list[str]:
-        """The arguments of every constructor from this class down to `Cell`."""
-        constructors = [
-            vars(c)["__init__"] for c in cls.__mro__[: cls.__mro__.index(Cell) + 1] if "__init__" in vars(c)
-        ]
-        signatures = [
-            inspect.signature(getattr(c, "constructor", c)).parameters.values() for c in constructors
-        ]
-        names = [
-            p.name for s in signatures for p in list(s)[1:] if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
-        ]
-        return list(dict.fromkeys(names))
-
     def arguments(self) -> dict[str, Any]:
-        """The constructor's arguments, serialized, from the attributes of the same names."""
-        config = {}
-        for name in self.argument_names():
-            if hasattr(self, name) and (name not in OPTIONS or getattr(self, name)):
-                module = _SERIALIZERS.get(name.rpartition("_")[2]) if name in _KERAS_OBJECTS else None
-                config[name] = module.serialize(getattr(self, name)) if module else getattr(self, name)
-        return config
+        """The part of the config that a layer passes on to its cell."""
+        return config.arguments_of(self)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | self.arguments()
 
-
-_KERAS_OBJECTS = {
-    "recurrent_activation",
-    *(n for n in Cell.argument_names() if n.rpartition("_")[2] in _SERIALIZERS),
-}
+    from_config = classmethod(config.restore)

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_gated import private
-from keras_gated.cells.base import OPTIONS
+from keras_gated.cells.config import OPTIONS
 from keras_gated.cells.gru import GRUCell
 from keras_gated.cells.lstm import LSTMCell
 from keras_gated.cells.recurrence import Tensors

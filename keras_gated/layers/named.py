@@ -6,6 +6,7 @@ import keras
 
 from keras_gated import arguments
 from keras_gated.arguments import positional_like
+from keras_gated.cells.config import argument_names, restore
 from keras_gated.cells.conv import ConvGRUCell, ConvLSTMCell, SepConvGRUCell
 from keras_gated.cells.gru import GRUCell
 from keras_gated.cells.lstm import LSTMCell
@@ -24,13 +25,13 @@ class Named(RNN):
     fixed: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        names = [*self.cell_class.argument_names(), "implementation"]
+        names = [*argument_names(self.cell_class), "implementation"]
         own = {name: kwargs.pop(name) for name in names if name in kwargs and name not in self.fixed}
         own |= {name: kwargs[name] for name in ("dtype", "trainable") if name in kwargs}
         super().__init__(self.cell_class(*args, **own, **self.fixed, name=self.cell_name), **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name in self.cell_class.argument_names() and "cell" in vars(self):
+        if name in argument_names(self.cell_class) and "cell" in vars(self):
             return getattr(self.cell, name)
         raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
 
@@ -40,7 +41,7 @@ class Named(RNN):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Named":
-        return cls(**config)
+        return restore(cls, config)
 
 
 class Accelerated(Named):

@@ -169,9 +169,10 @@ class RNN(keras.layers.RNN):
             with foreign.dropout_held(self, x, state):
                 clean = x if mask is None else masks.where(mask, x)
                 return scan_plain(self.recurrence(clean, state, training), state, mask, **options)
-        if cudnn.on_gpu() and not is_portable():
-            if cudnn.is_eligible(self):
-                return cudnn.run(self, x, state, mask, training)
+        portable = is_portable()
+        if cudnn.on_gpu() and not portable and cudnn.is_eligible(self):
+            return cudnn.run(self, x, state, mask, training)
+        if cudnn.on_gpu() or portable:
             return scan_plain(self.recurrence(x, state, training), state, mask, **options)
         return scan(
             self.recurrence(x, state, training),

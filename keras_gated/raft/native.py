@@ -1,31 +1,19 @@
 """Two operations that ONNX has as single operators, which tf2onnx would not find."""
 
-import contextlib
-import contextvars
-from collections.abc import Iterator
-
 import tensorflow as tf
 
 from keras_gated.export.operators import onnx_op
+from keras_gated.switch import Switch
 
 EPSILON = 1e-5
 
-_for_onnx = contextvars.ContextVar("for_onnx", default=False)
-
-
-@contextlib.contextmanager
-def for_onnx() -> Iterator[None]:
-    """Trace the ONNX operators in place of TensorFlow's."""
-    token = _for_onnx.set(True)
-    try:
-        yield
-    finally:
-        _for_onnx.reset(token)
+# Inside `with for_onnx():`, the ONNX operators are traced in place of TensorFlow's.
+for_onnx = Switch()
 
 
 def instance_norm(x: tf.Tensor) -> tf.Tensor:
     """Normalize each channel of each image, with no scale or offset. Channels are last."""
-    if _for_onnx.get():
+    if for_onnx:
         planes, ones = tf.transpose(x, [0, 3, 1, 2]), tf.ones(x.shape[-1])
         inputs, outputs = [planes, ones, 0 * ones], [tf.TensorSpec(planes.shape)]
         return tf.transpose(
@@ -43,6 +31,6 @@ def instance_norm(x: tf.Tensor) -> tf.Tensor:
 
 def take_along_rows(table: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
     """`table[b, i, columns[b, i, j]]`."""
-    if _for_onnx.get():
+    if for_onnx:
         return onnx_op("GatherElements", [table, columns], [tf.TensorSpec(columns.shape)], axis=2)[0]
     return tf.gather(table, columns, batch_dims=2)

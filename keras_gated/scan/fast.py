@@ -1,8 +1,5 @@
 """The default loop: chooses how to run a recurrence on the compiled passes."""
 
-import contextlib
-import contextvars
-from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -16,6 +13,7 @@ from keras_gated.scan.loops import loops_for
 from keras_gated.scan.passes import Plan, passes_for
 from keras_gated.scan.plain import scan_plain
 from keras_gated.scan.program import Program, free_rows
+from keras_gated.switch import Switch
 
 # Up to this many state values, a run of a fixed length is compiled whole.
 WHOLE_VALUES = 1 << 20
@@ -25,22 +23,13 @@ USUAL_BATCH = 32
 # Up to this width, a chunk's products are compiled with its loop. See `Chunk`.
 NARROW = 128
 
-_portable = contextvars.ContextVar("portable", default=False)
-
-
-@contextlib.contextmanager
-def portable() -> Iterator[None]:
-    """Trace layers with ordinary operations only: no XLA and no cuDNN."""
-    token = _portable.set(True)
-    try:
-        yield
-    finally:
-        _portable.reset(token)
+# Inside `with portable():`, layers use ordinary operations only: no XLA and no cuDNN.
+portable = Switch()
 
 
 def is_portable() -> bool:
-    """Whether `portable` is in force."""
-    return _portable.get()
+    """Whether `portable` is in force, or another library is tracing the model to export it."""
+    return bool(portable) or private.inside_exporter()
 
 
 def scan(
@@ -59,10 +48,10 @@ def scan(
     is a constant zero, which spares the first step its products.
     """
     key = (recurrence.variant, state[0].dtype, mask is None)
-    if not is_portable() and key not in recurrence.cache:
+    if key not in recurrence.cache:
         program = Program(recurrence, state, masked=mask is not None)
         recurrence.cache[key] = loops_for(program) if program.compilable else None
-    if is_portable() or recurrence.cache[key] is None:
+    if recurrence.cache[key] is None:
         return scan_plain(recurrence, state, mask, reverse=reverse, sequences=sequences)
 
     allocator.reuse_buffers()

@@ -1,6 +1,20 @@
 """The commands of `gated-serving`, a module each."""
 
 import argparse
+import sys
+
+
+def exit_code(program: str, arguments: argparse.Namespace, *mistakes: type[Exception]) -> int:
+    """Call `arguments.run`. An error of one of the kinds in `mistakes` becomes a line of text."""
+    try:
+        arguments.run(arguments)
+    except mistakes as error:
+        print(f"{program}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(f"{program}: interrupted.", file=sys.stderr)
+        return 130
+    return 0
 
 
 def positive(text: str) -> int:

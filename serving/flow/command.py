@@ -40,6 +40,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if not arguments.output and not arguments.truth:
         raise ServingError("Give -o to write the flow, --truth to score it, or both.")
+    # OpenCV and its FFmpeg would print their own lines about a damaged file, before ours.
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     estimator = FlowEstimator(arguments.model, threads=arguments.threads)
     clip = Clip.open(arguments.inputs)
     truths = _truths(Path(arguments.truth), clip) if arguments.truth else {}

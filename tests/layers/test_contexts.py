@@ -5,13 +5,14 @@ import sys
 
 import keras
 import numpy as np
+import onnxruntime
 import pytest
 import tensorflow as tf
 from keras import ops
 
 import keras_gated as kg
 from keras_gated.scan.fast import portable
-from tests.registry import MinimalGatedUnit, assert_close, normal, randomized
+from tests.registry import MASK, MinimalGatedUnit, assert_close, normal, randomized
 
 FREE = [tf.TensorSpec([None, None, 3])]
 WRAPPERS = {
@@ -63,11 +64,17 @@ def test_fit_matches_stock(jit_compile):
     assert_close(*(model.get_weights() for model in models))
 
 
-def test_keras_own_saved_model_export(tmp_path):
-    model, x = randomized(keras.Sequential([keras.Input((None, 3)), kg.LSTM(5)])), normal(2, 6, 3)
-    model.export(tmp_path, verbose=False)
-    loaded = tf.saved_model.load(tmp_path)
-    assert_close(loaded.serve(x), model(x))
+def test_keras_own_exports_hold_ordinary_operations(tmp_path):
+    layers = [keras.Input((None, 3)), keras.layers.Masking(), kg.Bidirectional(kg.LSTM(5))]
+    model, x = randomized(keras.Sequential(layers)), normal(4, 7, 3) * MASK[..., None]
+    expected = model(x)
+    model.export(tmp_path / "saved", verbose=False)
+    assert b"Xla" not in (tmp_path / "saved/saved_model.pb").read_bytes()
+    loaded = tf.saved_model.load(tmp_path / "saved")
+    assert_close(loaded.serve(x), expected)
+    model.export(tmp_path / "model.onnx", format="onnx", verbose=False)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert_close(session.run(None, {session.get_inputs()[0].name: x}), expected)
 
 
 def test_no_steps_and_no_rows():
@@ -179,6 +186,8 @@ class NoDict(kg.Cell):
         (lambda: kg.SepConvGRU2D(4, strides=2), "`strides`"),
         (lambda: kg.GRU(4)(normal(2, 6)), "add an axis"),
         (lambda: kg.LSTM(4)(normal(2, 6, 3), initial_state=normal(2, 4)), "must have the shapes"),
+        (lambda: kg.GRU.from_config(kg.GRU(4).get_config() | {"later": 1}), "later.*upgrade keras-gated"),
+        (lambda: kg.GRUCell.from_config({"units": 4, "later": 1}), "upgrade keras-gated"),
         (lambda: kg.RNN(NoDict(4))(normal(2, 6, 3)), "must return a dict"),
     ],
 )

@@ -73,6 +73,7 @@ def test_masked_results_and_gradients(name, options):
         ("ConvLSTM1D", (4, 3), {"strides": 2, "dropout": 0.3, "recurrent_dropout": 0.4}, (9, 3)),
         ("ConvLSTM2D", (4, (2, 3)), {"padding": "same", "dilation_rate": 2}, (5, 6, 3)),
         ("ConvLSTM3D", (2, 2), {"go_backwards": True}, (3, 4, 5, 3)),
+        ("GRU", (130,), {}, (3,)),  # wide enough to skip the first step's products
     ],
 )
 def test_one_seed_gives_the_same_training_step(name, args, options, frame):
