@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint notebooks serving-alone bench
+.PHONY: demo test lint docs api notebooks serving-alone installs oldest bench
 
 demo: .venv/installed
 	$(BIN)/keras-gated demo
@@ -14,6 +14,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/installed-dev
+	MPLBACKEND=Agg $(BIN)/pytest -q -n 2 docs/check.py
+
+api: .venv/installed-dev
+	$(BIN)/python docs/reference.py
 
 notebooks: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 notebooks/check.py
@@ -28,8 +34,21 @@ serving-alone:
 	cd $(ALONE) && bin/gated-serving predict $(CURDIR)/tests/stored/model.onnx x.npy -o y.jsonl
 	test $$(wc -l < $(ALONE)/y.jsonl) -eq 3
 
+PYTHONS ?= python3.11 python3.12
+installs:
+	tests/installs.sh $(PYTHONS)
+
+# The tests on the oldest version of each dependency that pyproject.toml allows.
+OLDEST := build/oldest
+oldest: .venv/installed-dev
+	$(BIN)/uv pip compile -q pyproject.toml --extra all --resolution lowest-direct --no-deps -o $(OLDEST).txt
+	$(BIN)/uv venv -q --clear $(OLDEST)
+	$(BIN)/uv pip install -q -p $(OLDEST) -c $(OLDEST).txt -e ".[all,dev]"
+	$(OLDEST)/bin/pytest -q -n 2 --dist loadfile $(TESTS)
+
 bench: .venv/installed-dev $(patsubst %,.peers/%/installed,torch torchvision litserve mlserver)
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.sweep --seed 1 --chart docs/sweep.png
 	$(BIN)/python -m benchmarks.serve
 	$(BIN)/python -m benchmarks.flow
 

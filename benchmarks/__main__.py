@@ -11,6 +11,7 @@ PARTS = {
     "dense": "dense.main",
     "other-shapes": "dense.other_shapes",
     "epochs": "epochs.main",
+    "startup": "startup.main",
     "memory": "memory.main",
     "cells": "cells.main",
     "conv-lstm": "convolutional.lstm",

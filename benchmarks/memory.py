@@ -1,18 +1,13 @@
 """Peak memory, as the growth of a new Linux process once it has run a short sequence."""
 
-import re
 from pathlib import Path
 
 import keras
 import tensorflow as tf
 
 import keras_gated as kg
-from benchmarks.fresh import in_new_process
+from benchmarks.fresh import in_new_process, megabytes
 from benchmarks.measure import print_table
-
-
-def megabytes(field: str) -> float:
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def growth(ours: bool, name: str, shape: tuple[int, ...], training: bool) -> float:

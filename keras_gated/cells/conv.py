@@ -87,12 +87,18 @@ class Convolutional(Cell):
 
 @keras.saving.register_keras_serializable("keras_gated")
 class ConvLSTMCell(Convolutional, LSTMEquations):
-    """One step of the ConvLSTM of Shi et al. (2015), without peepholes unless asked, as in Keras."""
+    """One step of the ConvLSTM of Shi et al. (2015), without peepholes unless asked, as in Keras.
+
+    Takes the arguments of `Convolutional` and of `LSTMCell`.
+    """
 
 
 @keras.saving.register_keras_serializable("keras_gated")
 class ConvGRUCell(Convolutional, GRUEquations):
-    """One step of the ConvGRU of Ballas et al. (2016). `reset_after` defaults to False."""
+    """One step of the ConvGRU of Ballas et al. (2016). `reset_after` defaults to False.
+
+    Takes the arguments of `Convolutional` and of `GRUCell`.
+    """
 
     def __init__(self, *args: Any, reset_after: bool = False, **kwargs: Any) -> None:
         super().__init__(*args, reset_after=reset_after, **kwargs)

@@ -103,42 +103,42 @@ class ConvGRU(Named):
 
 @register
 class ConvLSTM1D(ConvLSTM):
-    """A `ConvLSTM` over (batch, steps, length, channels)."""
+    """A `ConvLSTMCell` over (batch, steps, length, channels)."""
 
     fixed: ClassVar = {"rank": 1}
 
 
 @register
 class ConvLSTM2D(ConvLSTM):
-    """A `ConvLSTM` over (batch, steps, height, width, channels)."""
+    """A `ConvLSTMCell` over (batch, steps, height, width, channels)."""
 
     fixed: ClassVar = {"rank": 2}
 
 
 @register
 class ConvLSTM3D(ConvLSTM):
-    """A `ConvLSTM` over (batch, steps, depth, height, width, channels)."""
+    """A `ConvLSTMCell` over (batch, steps, depth, height, width, channels)."""
 
     fixed: ClassVar = {"rank": 3}
 
 
 @register
 class ConvGRU1D(ConvGRU):
-    """A `ConvGRU` over (batch, steps, length, channels)."""
+    """A `ConvGRUCell` over (batch, steps, length, channels)."""
 
     fixed: ClassVar = {"rank": 1}
 
 
 @register
 class ConvGRU2D(ConvGRU):
-    """A `ConvGRU` over (batch, steps, height, width, channels)."""
+    """A `ConvGRUCell` over (batch, steps, height, width, channels)."""
 
     fixed: ClassVar = {"rank": 2}
 
 
 @register
 class ConvGRU3D(ConvGRU):
-    """A `ConvGRU` over (batch, steps, depth, height, width, channels)."""
+    """A `ConvGRUCell` over (batch, steps, depth, height, width, channels)."""
 
     fixed: ClassVar = {"rank": 3}
 

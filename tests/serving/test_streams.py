@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -53,6 +54,21 @@ def test_new_and_running_streams_of_different_frame_sizes(video):
     results = predictor.push(streams, [clips[0][3:], *clips[1:]])
     assert_close([r[1] for r in results], [video.reference(clip)[1] for clip in clips])
     assert streams[2].state["sum"].shape == (2, 3)
+
+
+def test_a_sensor_window_costs_one_call_however_long_the_stream(tagger, monkeypatch):
+    """What keeps a push far below a 125 Hz sensor's 8 ms. The benchmark `streams` has the time."""
+    stream, windows, sizes = Predictor(tagger.path).stream(), sequences([2] * 125), []
+    run = onnxruntime.InferenceSession.run
+
+    def counted(session, names, feeds):
+        sizes.append(sum(block.size for block in feeds.values()))
+        return run(session, names, feeds)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", counted)
+    outputs = [stream.push(window) for window in windows]
+    assert sizes == [sizes[0]] * 125
+    assert_close(np.concatenate(outputs), tagger.reference(np.concatenate(windows)))
 
 
 def test_a_failed_push_changes_nothing(video):
