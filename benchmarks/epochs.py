@@ -1,13 +1,14 @@
 """Two epochs on sequences of many lengths, compilation included."""
 
 import time
+from functools import partial
 
 import keras
 import numpy as np
 
 import keras_gated as kg
 from benchmarks.fresh import in_new_process
-from benchmarks.measure import print_table
+from benchmarks.measure import interleave, print_table
 
 ROWS, FEATURES, UNITS = 32, 32, 64
 
@@ -54,14 +55,28 @@ def ragged(ours: bool, name: str) -> tuple[float, float]:
     )
 
 
+def compare(run, name: str, rounds: int) -> dict[str, float]:
+    losses = []
+
+    def sample(ours: bool) -> float:
+        seconds, loss = in_new_process(run, ours, name)
+        losses.append(loss)
+        return seconds
+
+    times = interleave(
+        {"ours": partial(sample, True), "stock": partial(sample, False)}, rounds, warm_up=False
+    )
+    np.testing.assert_allclose(losses, losses[0], rtol=1e-3)
+    return times
+
+
 def main(names=("LSTM", "GRU")) -> None:
     rows = []
     for name in names:
-        for title, run in (
-            ("`model.fit`, every batch another length", varying),
-            ("`Trainer` on lists; `fit` on padded", ragged),
+        for title, run, rounds in (
+            ("`model.fit`, every batch another length", varying, 3),
+            ("`Trainer` on lists; `fit` on padded", ragged, 1),
         ):
-            (ours, loss), (stock, stock_loss) = (in_new_process(run, side, name) for side in (True, False))
-            np.testing.assert_allclose(loss, stock_loss, rtol=1e-3)
+            ours, stock = compare(run, name, rounds).values()
             rows.append([title, name, f"{ours:.1f}", f"{stock:.1f}", f"{stock / ours:.2f}x"])
     print_table("Two epochs, s", ["Work", "Layer", "Ours", "Keras", "Ratio"], rows)

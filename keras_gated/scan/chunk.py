@@ -14,8 +14,8 @@ from keras_gated.cells.linear import Geometry, Linear
 from keras_gated.cells.recurrence import Tensors
 from keras_gated.scan import nests
 from keras_gated.scan.loops import Fixed, Loops
-from keras_gated.scan.products import Pair, apply, cleaned, pull_back, weight_gradients
-from keras_gated.tensors import dimensions, fold, swap, unfold
+from keras_gated.scan.products import Pair, project, project_back, weight_gradients
+from keras_gated.tensors import dimensions, fold, swap
 
 
 class Operands(NamedTuple):
@@ -40,23 +40,13 @@ class Chunk:
     Args:
         loops: The compiled loops.
         feeds: The geometry of each input's projection.
-        fused: Compile the products with the loops. That is faster for narrow layers, but the products
-            then cover a short last chunk's padding too.
+        fused: Compile the products with the loops, which spares a small run some calls.
     """
 
     def __init__(self, loops: Loops, feeds: tuple[Geometry | None, ...], fused: bool) -> None:
-        self.loops, self.feeds, self.fused = loops, feeds, fused
-        if fused:
-            for name in ("_forward", "_backward"):
-                setattr(self, name, tf.function(getattr(self, name), jit_compile=True, autograph=False))
-
-    def _prepared(self, given: Operands, length: Any) -> tuple[Operands, Any, tf.Tensor]:
-        """The operands, the length that they must still be padded to, and the number of steps."""
-        steps = tf.shape(given.inputs[0])[1]
-        if not self.fused:
-            return given, length, steps
-        inputs, mask = _padded((given.inputs, given.mask), length, axis=1)
-        return given._replace(inputs=inputs, mask=mask), None, steps
+        self.loops, self.feeds = loops, feeds
+        for name in ("forward", "backward") if fused else ():
+            setattr(self, name, tf.function(getattr(self, name), jit_compile=True, autograph=False))
 
     def forward(
         self, given: Operands, length: Any, emit: bool, save: bool
@@ -65,8 +55,16 @@ class Chunk:
 
         `length` is the number of steps in a full chunk, or None if there is only one chunk.
         """
-        padded, missing, steps = self._prepared(given, length)
-        state, outputs, saved = self._forward(padded, missing, steps, emit, save)
+        pairs = zip(given.inputs, self._linears(given), strict=True)
+        # The loop adds the biases, where they cost no pass of their own.
+        projected = [
+            project(feed._replace(bias=None), x, given.mask) if feed else swap(x) for x, feed in pairs
+        ]
+        biases, steps = [pair and pair[1] for pair in given.feeds], tf.shape(given.inputs[0])[1]
+        padded = _padded((projected, nests.each(swap, given.mask)), length, axis=0)
+        state, outputs, saved = self.loops.forward(
+            *padded, biases, given.state, _fixed(given), steps, emit, save
+        )
         return state, outputs if length is None else [y[:steps] for y in outputs], saved
 
     def backward(
@@ -82,48 +80,24 @@ class Chunk:
 
         `flipped` holds the maps' kernels, after `flip`.
         """
-        d_outputs = _padded(d_outputs, length, axis=1)
-        return self._backward(*self._prepared(given, length), flipped, saved, d_outputs, d_state)
-
-    def _forward(self, given: Operands, length: Any, steps: tf.Tensor, emit: bool, save: bool) -> Any:
-        inputs, mask = nests.each(swap, (given.inputs, given.mask))
-        projected, biases = list(inputs), [pair and pair[1] for pair in given.feeds]
-        for i, (x, feed) in enumerate(zip(inputs, self._linears(given), strict=True)):
-            if feed is not None:  # the loop adds the bias, where it costs no pass of its own
-                rows = cleaned(fold(x), feed, nests.each(fold, mask))
-                projected[i] = unfold(apply(feed._replace(bias=None), rows), x)
-        padded = _padded((projected, mask), length, axis=0)
-        return self.loops.forward(*padded, biases, given.state, _fixed(given), steps, emit, save)
-
-    def _backward(
-        self,
-        given: Operands,
-        length: Any,
-        steps: tf.Tensor,
-        flipped: Tensors,
-        saved: Tensors,
-        d_outputs: Tensors,
-        d_state: Tensors,
-    ) -> Any:
         loops, program = self.loops, self.loops.program
-        inputs, mask = nests.each(swap, (given.inputs, given.mask))
-        d_state, d_weights, emitted = loops.backward(
-            saved, _padded(mask, length, axis=0), d_outputs, d_state, _fixed(given), flipped, steps
-        )
+        steps, mask = tf.shape(given.inputs[0])[1], nests.each(swap, given.mask)
+        padded = _padded(mask, length, axis=0), _padded(d_outputs, length, axis=1)
+        d_state, d_weights, emitted = loops.backward(saved, *padded, d_state, _fixed(given), flipped, steps)
         named = zip([*program.saved, *loops.emitted], [*saved, *emitted], strict=True)
         buffers = {tensor.name: buffer for tensor, buffer in named}
 
         @functools.cache
         def stored(name: str) -> tf.Tensor:
-            return fold(buffers[name] if length is None else buffers[name][:steps])
+            return buffers[name] if length is None else buffers[name][:steps]
 
         def lookup(tensor: tf.Tensor) -> tf.Tensor:
             return stored(program.canonical(tensor).name)
 
         d_projected = nests.each(lookup, program.d_inputs)
         d_feeds = [
-            None if feed is None or d is None else pull_back(feed, fold(x), nests.each(fold, mask), d)[1]
-            for x, feed, d in zip(inputs, self._linears(given), d_projected, strict=True)
+            None if feed is None or d is None else project_back(feed, x, given.mask, d)[1]
+            for x, feed, d in zip(given.inputs, self._linears(given), d_projected, strict=True)
         ]
         d_maps: list[Any] = [None] * len(given.maps)
         for n, ((i, x), d) in enumerate(zip(program.applied, program.d_applied, strict=True)):
@@ -131,15 +105,16 @@ class Chunk:
                 linear = Linear(program.maps[i].geometry, *given.maps[i])
                 skip = given.from_zero is not None and n in program.idle
                 zeros = tf.cast(given.from_zero, tf.int32) * dimensions(given.state[0])[0] if skip else None
-                d_maps[i] = nests.add(d_maps[i], weight_gradients(linear, lookup(x), lookup(d), zeros))
+                d_maps[i] = nests.add(
+                    d_maps[i], weight_gradients(linear, fold(lookup(x)), fold(lookup(d)), zeros)
+                )
         return d_state, (d_feeds, d_maps, list(d_weights)), d_projected
 
     def to_inputs(self, given: Operands, d_projected: Sequence[tf.Tensor | None]) -> list[tf.Tensor]:
         """The inputs' gradients. They are never compiled, so TensorFlow can drop them where unused."""
-        inputs, mask = nests.each(swap, (given.inputs, given.mask))
         return [
-            unfold(pull_back(feed, fold(x), nests.each(fold, mask), d[: dimensions(fold(x))[0]])[0], x)
-            for x, feed, d in zip(inputs, self._linears(given), d_projected, strict=True)
+            project_back(feed, x, given.mask, d)[0]
+            for x, feed, d in zip(given.inputs, self._linears(given), d_projected, strict=True)
             if feed is not None and d is not None
         ]
 

@@ -9,7 +9,7 @@ from keras_gated.cells.recurrence import Recurrence, Tensors
 from keras_gated.scan import allocator, nests
 from keras_gated.scan.chunk import Operands, chunk_for
 from keras_gated.scan.gradient import differentiable
-from keras_gated.scan.loops import loops_for
+from keras_gated.scan.loops import Loops, loops_for
 from keras_gated.scan.passes import Plan, passes_for
 from keras_gated.scan.plain import scan_plain
 from keras_gated.scan.program import Program, free_rows
@@ -20,7 +20,7 @@ WHOLE_VALUES = 1 << 20
 # Up to this many steps, chunks would be mostly padding, so any fixed length is worth its own compilation.
 SHORT = 24
 USUAL_BATCH = 32
-# Up to this width, a chunk's products are compiled with its loop. See `Chunk`.
+# Up to this width, skipping the first step's products gains less than the test costs at the other steps.
 NARROW = 128
 
 # Inside `with portable():`, layers use ordinary operations only: no XLA and no cuDNN.
@@ -60,25 +60,8 @@ def scan(
     ]
     inputs, weights, constants = map(tuple, (recurrence.inputs, recurrence.weights, recurrence.constants))
     operands = Operands(inputs, tuple(state), pairs[0], pairs[1], weights, constants, mask)
-    compiled = private.inside_xla()
-    steps = inputs[0].shape[1]
-    fixed = not tf.executing_eagerly() and bool(steps) and (steps <= SHORT or steps == usual_steps)
-    whole = compiled or (fixed and _is_small(inputs[0], state[0]))
-    narrow = state[0].shape.rank == 2 and max(x.shape[-1] for x in (*state, inputs[0])) <= NARROW
-    form = nests.specs(operands)
-    if not whole:  # one trace serves every batch size
-        free = nests.each(free_rows, {"inputs": inputs, "state": operands.state, "constants": constants})
-        form = form._replace(**free, mask=None if mask is None else tf.TensorSpec([None, None], tf.bool))
-        if fixed:
-            form = form._replace(
-                inputs=tuple(tf.TensorSpec([None, steps, *x.shape[2:]], x.dtype) for x in form.inputs)
-            )
-    feeds = tuple(feed and feed.geometry for feed in recurrence.feeds)
-    fused = not compiled and (whole or narrow)
-    chunk = chunk_for(recurrence.cache[key], feeds, fused)
-    sharded = not compiled or state[0].shape.is_fully_defined()
     passes = passes_for(
-        Plan(chunk, form, reverse, sequences, not whole, sharded, from_zero and not (compiled or fused))
+        _plan(recurrence, recurrence.cache[key], operands, usual_steps, from_zero, reverse, sequences)
     )
 
     flat = nests.flatten(operands)
@@ -94,7 +77,39 @@ def scan(
     return list(results[:sequences]), list(results[sequences:])
 
 
-def _is_small(x: tf.Tensor, state: tf.Tensor) -> bool:
-    """Whether to compile a run whole. XLA is slow at a convolution's kernel gradient, so never for those."""
-    batch, steps = x.shape[:2]
-    return state.shape.rank == 2 and (batch or USUAL_BATCH) * steps * state.shape[-1] <= WHOLE_VALUES
+def _plan(
+    recurrence: Recurrence,
+    loops: Loops,
+    given: Operands,
+    usual_steps: int | None,
+    from_zero: bool,
+    reverse: bool,
+    sequences: bool,
+) -> Plan:
+    (batch, steps), state = given.inputs[0].shape[:2], given.state[0].shape
+    compiled, dense = private.inside_xla(), state.rank == 2
+    fixed = not tf.executing_eagerly() and bool(steps) and (steps <= SHORT or steps == usual_steps)
+    # XLA is slow at a convolution's kernel gradient, so those are never compiled whole by choice.
+    small = fixed and dense and (batch or USUAL_BATCH) * steps * state[-1] <= WHOLE_VALUES
+    form, chunked = nests.specs(given), not (compiled or small)
+    if chunked:  # one trace serves every batch size and frame size
+        free = nests.each(
+            free_rows, {name: getattr(given, name) for name in ("inputs", "state", "constants")}
+        )
+        if fixed:
+            free["inputs"] = tuple(
+                tf.TensorSpec([None, steps, *x.shape[2:]], x.dtype) for x in free["inputs"]
+            )
+        form = form._replace(
+            **free, mask=None if given.mask is None else tf.TensorSpec([None, None], tf.bool)
+        )
+    feeds = tuple(feed and feed.geometry for feed in recurrence.feeds)
+    return Plan(
+        chunk_for(loops, feeds, small and not compiled),
+        form,
+        reverse,
+        sequences,
+        chunked,
+        sharded=not compiled or state.is_fully_defined(),
+        from_zero=from_zero and not compiled and not (dense and state[-1] <= NARROW),
+    )

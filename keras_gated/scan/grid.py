@@ -10,11 +10,11 @@ from keras_gated.scan import nests
 from keras_gated.tensors import dimensions
 
 # A chunk holds about this many state values, so that its buffers stay in cache...
-CHUNK_VALUES = 1 << 15
+CHUNK_VALUES = 1 << 16
 FRAME_CHUNK_VALUES = 1 << 17  # frames are large, and a chunk of one step would be all overhead
 # ...but no fewer rows than make an efficient product, and no more steps than this.
-CHUNK_ROWS = 512
-CHUNK_STEPS = 256
+CHUNK_ROWS = 1024
+CHUNK_STEPS = 128
 FRAME_CHUNK_STEPS = 8
 # A shard has at least this many state values and rows: below them, a thread costs more than it gains.
 SHARD_VALUES = 256

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from keras_gated.cells.linear import Geometry, Linear
 from keras_gated.scan import masks, nests
-from keras_gated.tensors import dimensions, fold
+from keras_gated.tensors import dimensions, fold, swap, unfold
 
 Pair = tuple[tf.Tensor, tf.Tensor | None]
 
@@ -60,6 +60,26 @@ def pull_back(linear: Linear, x: tf.Tensor, mask: tf.Tensor | None, d: tf.Tensor
         d = d[:, None] if d.shape.rank < y.shape.rank else fold(d)
     d_x, *d_weights = tape.gradient(y, sources, d)
     return d_x, nests.pack((linear.kernel, linear.bias), d_weights)
+
+
+def _narrows(feed: Linear) -> bool:
+    return feed.kernel.shape[-2] > feed.kernel.shape[-1]
+
+
+def project(feed: Linear, x: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    """Map a batch-major sequence to a time-major one. Masking and reordering fall to the narrower of them."""
+    if _narrows(feed):
+        y = unfold(apply(feed, cleaned(fold(x), feed, None)), x)
+        return swap(cleaned(y, feed, mask))
+    x = swap(cleaned(x, feed, mask))
+    return unfold(apply(feed, fold(x)), x)
+
+
+def project_back(feed: Linear, x: tf.Tensor, mask: tf.Tensor | None, d: tf.Tensor) -> tuple[tf.Tensor, Pair]:
+    """The gradients of the input of `project`, time-major like `d`, and of its weights."""
+    x, mask, d = (x, mask, swap(d)) if _narrows(feed) else (*nests.each(swap, (x, mask)), d)
+    d_x, d_weights = pull_back(feed, fold(x), nests.each(fold, mask), fold(d))
+    return swap(unfold(d_x, x)) if _narrows(feed) else unfold(d_x, x), d_weights
 
 
 def weight_gradients(linear: Linear, x: tf.Tensor, d: tf.Tensor, zero_rows: tf.Tensor | None) -> Pair:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 from hypothesis import assume, given, settings
@@ -15,7 +16,7 @@ from keras_gated.cells.linear import Geometry, Linear
 from keras_gated.scan import products
 from keras_gated.scan.fast import portable
 from tests.layers.test_stock import with_gradients
-from tests.registry import assert_close, normal, randomized
+from tests.registry import MASK, assert_close, normal, randomized
 
 AXIS = st.tuples(st.integers(1, 4), st.integers(1, 3), st.integers(1, 9))  # window, stride or dilation, size
 
@@ -43,6 +44,20 @@ def test_a_fixed_length_in_uneven_chunks_from_a_zero_state():
     with portable():
         expected = with_gradients(randomized(layer), x)
     assert_close(tf.function(lambda x: with_gradients(layer, x))(x), expected, 2e-4)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_masked_input_that_is_wider_than_its_projection(traced):
+    layer, x = kg.GRU(2, return_sequences=True, go_backwards=True), normal(4, 7, 9)
+    layer.build(x.shape)
+    with portable():
+        expected = with_gradients(randomized(layer), x, mask=tf.constant(MASK))
+    x[~MASK] = np.nan
+
+    def run(x):
+        return with_gradients(layer, x, mask=tf.constant(MASK))
+
+    assert_close((tf.function(run) if traced else run)(x), expected)
 
 
 def page_faults_a_step():
