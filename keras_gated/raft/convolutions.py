@@ -14,15 +14,12 @@ import numpy as np
 import onnx
 
 from keras_gated.export.operators import OPSET
+from keras_gated.scan.winograd import transforms
 
 DOMAIN = "keras_gated"
 HEADER = f'<domain: "{DOMAIN}", opset_import: ["" : {OPSET}, "{DOMAIN}" : 1]>'
-TILE = 4
 MIN_PAIRS = 64 * 128  # of a channel and a filter; with fewer, moving the data costs more than is saved
 MAX_NARROW = 32  # filters times taps
-
-# Small points and their reciprocals keep the rounding error near that of a plain convolution.
-_POINTS = (0, 1, -1, 0.5, -2, 2, -0.5)
 
 FUNCTIONS = [
     onnx.parser.parse_function(HEADER + text)
@@ -127,20 +124,6 @@ FUNCTIONS = [
         """,
     )
 ]
-
-
-def transforms(window: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Matrices (B, G, A) such that `A @ ((G @ kernel) * (B @ inputs))` correlates along one axis.
-
-    This is Toom-Cook multiplication, transposed: evaluate at the points and at infinity, and interpolate.
-    """
-    outputs = TILE if window > 1 else 1
-    inputs = outputs + window - 1
-
-    def evaluation(terms: int) -> np.ndarray:
-        return np.vstack([np.vander(_POINTS[: inputs - 1], terms, increasing=True), np.eye(terms)[-1]])
-
-    return np.linalg.inv(evaluation(inputs)).T, evaluation(window), evaluation(outputs).T
 
 
 def rewrite(graph: onnx.GraphProto) -> None:

@@ -13,6 +13,7 @@ from keras_gated.scan.loops import Loops, loops_for
 from keras_gated.scan.passes import Plan, passes_for
 from keras_gated.scan.plain import scan_plain
 from keras_gated.scan.program import Program, free_rows
+from keras_gated.scan.winograd import with_fewer_products
 from keras_gated.switch import Switch
 
 # Up to this many state values, a run of a fixed length is compiled whole.
@@ -47,6 +48,7 @@ def scan(
     `usual_steps` is the length that the layer was built for, if any. `from_zero` says that the state
     is a constant zero, which spares the first step its products.
     """
+    recurrence = with_fewer_products(recurrence, state[0])
     key = (recurrence.variant, state[0].dtype, mask is None)
     if key not in recurrence.cache:
         program = Program(recurrence, state, masked=mask is not None)

@@ -22,6 +22,8 @@ _CHEAP = frozenset(
 )
 # XLA fuses a step's whole arithmetic if it can, and fails to vectorize it when it holds several of these.
 _APART = frozenset({"Sigmoid", "Tanh", "Exp", "Softplus", "Elu", "Selu", "Erf"})
+# Operations that make zeros of zeros.
+_LINEAR = frozenset({"AddN", "Pad", "Reshape", "StridedSlice", "Unpack"})
 # Operations that read only their input's shape.
 _BLIND = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 # The name scope of one application of a map, and of its derivative.
@@ -143,8 +145,9 @@ class Program:
     def _find_idle(self) -> set[int]:
         zero = {s.name for s in self.state}
         for op in self._operations:
-            if op.type == "Mul" and any(t.name in zero for t in self._reads(op)):
-                zero.add(op.outputs[0].name)
+            known = [t.name in zero for t in self._reads(op) if t.dtype.is_floating]
+            if any(known) and (op.type == "Mul" or (op.type in _LINEAR and all(known))):
+                zero.update(t.name for t in op.outputs)
         return {n for n, (_, x) in enumerate(self.applied) if self.canonical(x).name in zero}
 
     def _choose_saved(self) -> list[tf.Tensor]:

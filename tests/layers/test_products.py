@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 import keras_gated as kg
 from keras_gated.cells.linear import Geometry, Linear
-from keras_gated.scan import products
+from keras_gated.scan import products, winograd
 from keras_gated.scan.fast import portable
-from tests.layers.test_stock import with_gradients
+from tests.layers.test_stock import ALL, with_gradients
 from tests.registry import MASK, assert_close, normal, randomized
 
 AXIS = st.tuples(st.integers(1, 4), st.integers(1, 3), st.integers(1, 9))  # window, stride or dilation, size
@@ -58,6 +58,28 @@ def test_a_masked_input_that_is_wider_than_its_projection(traced):
         return with_gradients(layer, x, mask=tf.constant(MASK))
 
     assert_close((tf.function(run) if traced else run)(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("layer", "given_state"),
+    [
+        (lambda: kg.ConvGRU2D(4, (3, 2), reset_after=True, **ALL), False),
+        (lambda: kg.ConvLSTM2D(4, (5, 3), projection=3, **ALL), True),
+    ],
+)
+def test_winograd_gives_the_plain_results(layer, given_state, monkeypatch):
+    monkeypatch.setattr(winograd, "MIN_SPAN", 0)
+    monkeypatch.setattr(winograd, "MIN_VALUES", 0)
+    layer, x = layer(), normal(4, 7, 11, 6, 2)
+    layer.build(x.shape)
+    shapes = randomized(layer).compute_output_shape(x.shape)[1:]
+    state = [tf.constant(normal(*shape)) for shape in shapes] if given_state else None
+    options = {"mask": tf.constant(MASK), "initial_state": state}
+    found = with_gradients(layer, x, **options)
+    (loops,) = layer.cell._scratch.binding.cache.values()
+    assert len(loops.program.idle) >= 6
+    with portable():
+        assert_close(found, with_gradients(layer, x, **options), 2e-4)
 
 
 def page_faults_a_step():
