@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import tensorflow as tf
 
+from keras_gated.export.convolutions import rewrite_loops
 from keras_gated.export.operators import load_session, to_onnx
 from keras_gated.export.report import Report
 from keras_gated.export.traced import Traced, for_inference, is_streaming
@@ -41,6 +42,7 @@ def export_onnx(
         lengths = [tf.TensorSpec([None], tf.int32, t.lengths) for t in signature.inputs if t.lengths]
         a, b = len(traced.specs), len(own)
         proto = to_onnx(lambda *x: traced.call(x[:a], x[a:b], x[b:]), own + lengths)
+        proto = rewrite_loops(proto)
         _declare(proto, signature)
         session = load_session(proto)
         names = [output.name for output in session.get_outputs()]

@@ -15,10 +15,11 @@ import onnx
 import onnx.inliner
 import tensorflow as tf
 
+from keras_gated.export import convolutions
+from keras_gated.export.convolutions import DOMAIN
 from keras_gated.export.operators import OPSET, load_session, to_onnx
 from keras_gated.export.traced import for_inference
-from keras_gated.raft import convolutions, native
-from keras_gated.raft.convolutions import DOMAIN
+from keras_gated.raft import native
 from keras_gated.raft.sizes import SIZES
 from keras_gated.raft.verify import FlowReport, check
 from serving.atomic import replacing

@@ -197,6 +197,16 @@ def test_a_model_with_no_memory_streams(path):
     assert_close(np.concatenate([stream.push(signal[:1]), stream.push(signal[1:])]), model(signal[None])[0])
 
 
+def test_wide_convolutions_are_served_in_winograd_form(path):
+    model = chain(kg.ConvLSTM2D(48, 3, padding="same", return_sequences=True), shape=(None, None, None, 2))
+    kg.export_onnx(model, path)
+    (loop,) = (node for node in onnx.load(path).graph.node if node.op_type == "Loop")
+    operators = [node.op_type for node in loop.attribute[0].g.node]
+    assert operators.count("Conv") == 1 and "MatMul" in operators  # the input's convolution is narrow
+    clips = [normal(3, 9, 6, 2), normal(2, 1, 2, 2)]
+    assert_close(serving.Predictor(path).predict(clips), alone(model, clips))
+
+
 def test_convolutional_states_at_two_resolutions(path):
     parts = [kg.ConvGRU2D(3, 3, strides, "same", return_sequences=True) for strides in (1, 2)]
     model, clip = chain(*parts, shape=(None, None, None, 2)), normal(4, 9, 6, 2)

@@ -6,9 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import keras_gated as kg
+from keras_gated.export import convolutions
 from keras_gated.export.operators import OPSET, load_session
 from keras_gated.probes import MismatchError
-from keras_gated.raft import convolutions, correlation, moving_textures, onnx_file
+from keras_gated.raft import correlation, moving_textures, onnx_file
 
 
 @pytest.fixture(scope="module")

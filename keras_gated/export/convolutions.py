@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx.inliner
 
 from keras_gated.export.operators import OPSET
 from keras_gated.scan.winograd import transforms
@@ -19,7 +20,7 @@ from keras_gated.scan.winograd import transforms
 DOMAIN = "keras_gated"
 HEADER = f'<domain: "{DOMAIN}", opset_import: ["" : {OPSET}, "{DOMAIN}" : 1]>'
 MIN_PAIRS = 64 * 128  # of a channel and a filter; with fewer, moving the data costs more than is saved
-MAX_NARROW = 32  # filters times taps
+MAX_NARROW = 32  # filters times taps; the channels must be more
 
 FUNCTIONS = [
     onnx.parser.parse_function(HEADER + text)
@@ -126,12 +127,26 @@ FUNCTIONS = [
 ]
 
 
+def rewrite_loops(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Rewrite the bodies of a model's loops, whose weights `settle_loop_weights` has made constants."""
+    bodies = [node.attribute[0].g for node in model.graph.node if node.op_type == "Loop"]
+    for body in bodies:
+        rewrite(body)
+    if not any(node.domain == DOMAIN for body in bodies for node in body.node):
+        return model
+    model.opset_import.append(onnx.helper.make_opsetid(DOMAIN, 1))
+    model.functions.extend(FUNCTIONS)
+    model = onnx.inliner.inline_local_functions(model)
+    del model.opset_import[-1]
+    return model
+
+
 def rewrite(graph: onnx.GraphProto) -> None:
     """Replace the convolutions of `graph` that have a faster form by calls to `FUNCTIONS`."""
-    shapes = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
+    shapes = {t.name: tuple(t.dims) for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT}
     nodes: list[onnx.NodeProto] = []
     for node in graph.node:
-        is_plain = node.op_type == "Conv" and node.input[1] in shapes
+        is_plain = node.op_type == "Conv" and len(shapes.get(node.input[1], ())) == 4
         nodes += _forms(graph, node, shapes[node.input[1]]) if is_plain else [node]
     graph.CopyFrom(onnx.helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer))
 
@@ -141,9 +156,10 @@ def _forms(graph: onnx.GraphProto, conv: onnx.NodeProto, shape: tuple[int, ...])
     margin = [side // 2 for side in window]
     given = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in conv.attribute}
     keeps_size = given.get("auto_pad") == b"SAME_UPPER" or given.get("pads", [0] * 4) == margin * 2
-    if not keeps_size or max(*given.get("strides", [1]), *given.get("dilations", [1]), 1) > 1:
+    spread = max(*given.get("strides", [1]), *given.get("dilations", [1]), given.get("group", 1))
+    if not keeps_size or spread > 1 or not all(side % 2 for side in window):
         return [conv]
-    (x, kernel, *bias), (y,) = conv.input, conv.output
+    (x, kernel, *bias), (y,) = filter(None, conv.input), conv.output
 
     def constant(name: str, values: object, dtype: type = np.float32) -> str:
         graph.initializer.append(onnx.numpy_helper.from_array(np.array(values, dtype), f"{y}/{name}"))
@@ -158,7 +174,7 @@ def _forms(graph: onnx.GraphProto, conv: onnx.NodeProto, shape: tuple[int, ...])
         return nodes
 
     taps = window[0] * window[1]
-    if taps > 1 and filters * taps <= MAX_NARROW:
+    if taps > 1 and filters * taps <= MAX_NARROW < channels:
         shifts = np.eye(filters * taps).reshape(filters, *window, -1).transpose(0, 3, 1, 2)
         return call("Narrow", constant("shifts", shifts), pads=margin * 2)
     if filters * channels < MIN_PAIRS or max(window) > 5:
