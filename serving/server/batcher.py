@@ -1,6 +1,7 @@
 """Joins the requests that wait for a core into batches. No request ever waits for company."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,8 +13,9 @@ from serving.records import Record, as_columns
 from serving.server.served import Served
 
 # The values that a thread takes on in one turn, so that a small request never waits long for a large one.
-# A request above this runs alone and, on an idle server, on every core.
 TURN_VALUES = 2**18
+# On an idle server, a turn gets every core if it would take longer than this at its model's last pace.
+WIDE_SECONDS = 1e-3
 
 
 @dataclass(eq=False)
@@ -33,6 +35,7 @@ class Batcher:
         self._threads, self._running = threads, 0
         self._waiting: list[_Job] = []
         self._on_batch = on_batch
+        self._pace: dict[Served, float] = {}  # seconds a value
 
     async def run(
         self, model: Served, records: Sequence[Record], values: int, state: Carry | None = None
@@ -51,14 +54,15 @@ class Batcher:
             jobs = self._take()
             model, records = jobs[0].model, [record for job in jobs for record in job.records]
             states = [job.state for job in jobs if job.state] or None
-            alone = not self._running and not self._waiting and jobs[0].values > TURN_VALUES
+            is_long = jobs[0].values * self._pace.get(model, WIDE_SECONDS / TURN_VALUES) > WIDE_SECONDS
+            alone = not self._running and not self._waiting and len(jobs) == 1 and is_long
             self._running += 1
             self._on_batch(model.name, len(records))
             columns = as_columns(model.signature.inputs, records)
             call = asyncio.get_running_loop().run_in_executor(
                 self._pool, model.engine.run, columns, states, "any" if alone else "caller"
             )
-            call.add_done_callback(partial(self._deliver, jobs))
+            call.add_done_callback(partial(self._deliver, jobs, time.perf_counter()))
 
     def _take(self) -> list[_Job]:
         """Remove the oldest job, and later ones of its kind up to this thread's share of the work."""
@@ -74,7 +78,8 @@ class Batcher:
                 self._waiting.append(job)
         return jobs
 
-    def _deliver(self, jobs: Sequence[_Job], call: asyncio.Future[Outcome]) -> None:
+    def _deliver(self, jobs: Sequence[_Job], began: float, call: asyncio.Future[Outcome]) -> None:
+        self._pace[jobs[0].model] = (time.perf_counter() - began) / max(1, sum(job.values for job in jobs))
         self._running -= 1
         self._dispatch()
         stop = 0

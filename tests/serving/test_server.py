@@ -198,6 +198,23 @@ def test_waiting_requests_share_batches_and_fail_alone(video):
     assert sizes == [4, 4]
 
 
+def test_a_slow_model_gets_every_core_of_an_idle_server(tagger, monkeypatch):
+    model, batcher, (x,) = Served(tagger.path, 2), Batcher(2, lambda *_: None), sequences([3])
+    run, threads = model.engine.run, []
+
+    def slow(columns, states, how):
+        threads.append(how)
+        time.sleep(0.01)
+        return run(columns, states, how)
+
+    async def in_turn():
+        return [await batcher.run(model, [[x]], x.size) for _ in range(2)]
+
+    monkeypatch.setattr(model.engine, "run", slow)
+    assert_close(asyncio.run(in_turn())[1].outputs[0][0], tagger.reference(x))
+    assert threads == ["caller", "any"]
+
+
 def test_requests_of_one_stream_take_turns(address, tagger):
     (x,) = sequences([1])
     push(address, 41, x, start=True)
