@@ -24,7 +24,7 @@ def measure(seed: int, indices: list[int]) -> dict[str, dict[str, float]]:
                 if not (case.noisy and name in interfaces.TRAINING):  # each side draws its own noise
                     np.testing.assert_allclose(*answers, rtol=2e-3, atol=1e-4, err_msg=f"{case}: {name}")
                 samplers = {"ours": clocked(ours, 0.04), "stock": clocked(stock, 0.04)}
-                times = interleave(samplers, rounds=1 if name.startswith("eager") else 3, warm_up=False)
+                times = interleave(samplers, rounds=1 if name.startswith("eager") else 5, warm_up=False)
                 own[name] = times["stock"] / times["ours"]
         print(f"{case}:", ", ".join(f"{name} {ratio:.2f}x" for name, ratio in own.items()), flush=True)
     return ratios
