@@ -8,9 +8,9 @@ import keras
 import tensorflow as tf
 
 from keras_gated import arguments, private
-from keras_gated.cells import config
 from keras_gated.cells import noise as noises
 from keras_gated.cells.binding import Binding, Recur
+from keras_gated.cells.config import arguments_of, restore
 from keras_gated.cells.linear import Geometry
 from keras_gated.cells.recurrence import Recurrence, Tensors
 from keras_gated.tensors import dimensions
@@ -288,9 +288,11 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
 
     def arguments(self) -> dict[str, Any]:
         """The part of the config that a layer passes on to its cell."""
-        return config.arguments_of(self)
+        return arguments_of(self)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | self.arguments()
 
-    from_config = classmethod(config.restore)
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Cell":
+        return restore(cls, config)

@@ -1,7 +1,7 @@
 """The linear maps that a cell is given: dense or convolutional, with channels last."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -19,8 +19,8 @@ class Geometry:
         """The geometry that keeps every axis at its size, as a map from state to state must."""
         return cls((1,) * rank, (1,) * rank)
 
-    def output_size(self, axis: int, size: int | tf.Tensor | None, window: int) -> int | tf.Tensor | None:
-        """The length of a spatial axis after the map."""
+    def output_size(self, axis: int, size: Any, window: int) -> Any:
+        """The length of a spatial axis after the map. Like `size`, it is an int, a tensor or None."""
         if size is None:
             return None
         lost = 0 if self.padding == "same" else (window - 1) * self.dilation[axis]

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_gated.cells.recurrence import Tensors
 from keras_gated.export import native, planar
 from keras_gated.layers.rnn import RNN
+from keras_gated.scan.plain import scan_plain
 from keras_gated.tensors import dimensions
 from keras_gated.timeline.carry import Carry, Resumed
 from keras_gated.timeline.labels import Clock
@@ -126,6 +127,15 @@ class ExportedCall(PaddedCall):
         merged = [_MERGES[layer.merge_mode](ahead, behind)] if layer.merge_mode else [ahead, behind]
         return merged[0] if len(merged) == 1 and not early else (*merged, *early, *late)
 
+    def _loop(self, layer: RNN, x: tf.Tensor, state: Tensors, mask: Any) -> tuple[Tensors, Tensors]:
+        if self.onnx and planar.applies(layer):
+            return planar.run(layer, x, state, mask)
+        if self.onnx or not layer.native or x.shape[-1] > state[0].shape[-1]:
+            return layer.run(x, state, mask, False)
+        # TensorFlow projects the next steps' narrow inputs on another core, while this step runs.
+        options = {"reverse": layer.go_backwards, "sequences": layer.return_sequences}
+        return scan_plain(layer.recurrence(x, state, False), state, mask, **options, hoist=False)
+
     def _run(
         self,
         name: str,
@@ -140,10 +150,7 @@ class ExportedCall(PaddedCall):
 
         def loop() -> list[tuple[Tensors, Tensors]]:
             valid = without_padding(mask, lengths, x)
-            runs = [
-                planar.run(p, x, s, valid) if self.onnx and planar.applies(p) else p.run(x, s, valid, False)
-                for p, s in zip(parts, states, strict=True)
-            ]
+            runs = [self._loop(p, x, s, valid) for p, s in zip(parts, states, strict=True)]
             return [
                 ([tf.reverse(y, [1]) for y in outputs] if part.go_backwards else list(outputs), list(state))
                 for part, (outputs, state) in zip(parts, runs, strict=True)

@@ -17,8 +17,9 @@ def scan_plain(
     *,
     reverse: bool,
     sequences: bool,
+    hoist: bool = True,
 ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-    """Run a recurrence.
+    """Run a recurrence. `hoist` has dense inputs projected in one product, before the loop.
 
     Returns:
         The first state after each step, in the order of processing (a list of one if `sequences`, else
@@ -26,11 +27,10 @@ def scan_plain(
     """
     inputs = [swap(x) for x in recurrence.inputs]
     valid = None if mask is None else swap(mask)
-    # A dense projection is best made in one product; a convolution is large enough step by step,
-    # and its result for every step would take much memory.
+    # A convolution is large enough step by step, and its result for every step would take much memory.
     feeds = list(recurrence.feeds)
     for index, (x, feed) in enumerate(zip(inputs, feeds, strict=True)):
-        if feed is not None and not feed.geometry.strides:
+        if hoist and feed is not None and not feed.geometry.strides:
             inputs[index] = unfold(feed(cleaned(fold(x), feed, None if valid is None else fold(valid))), x)
             feeds[index] = None
     steps = dimensions(inputs[0])[0]
@@ -49,7 +49,11 @@ def scan_plain(
 
     arrays = [tf.TensorArray(state[0].dtype, steps, element_shape=state[0].shape)] if sequences else []
     _, final, arrays = tf.while_loop(
-        lambda t, *_: t < steps, body, (tf.constant(0), list(state), arrays), maximum_iterations=steps
+        lambda t, *_: t < steps,
+        body,
+        (tf.constant(0), list(state), arrays),
+        parallel_iterations=32,
+        maximum_iterations=steps,
     )
     shape = recurrence.inputs[0].shape[:2] + state[0].shape[1:]
     return [tf.ensure_shape(swap(array.stack()), shape) for array in arrays], final
