@@ -48,7 +48,7 @@ oldest: .venv/installed-dev
 
 bench: .venv/installed-dev $(patsubst %,.peers/%/installed,torch torchvision litserve mlserver)
 	$(BIN)/python -m benchmarks
-	$(BIN)/python -m benchmarks.sweep --seed 1 --chart docs/sweep.png
+	$(BIN)/python -m benchmarks.sweep --seed 2 --chart docs/sweep.png
 	$(BIN)/python -m benchmarks.serve
 	$(BIN)/python -m benchmarks.flow
 
