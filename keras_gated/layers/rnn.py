@@ -50,6 +50,7 @@ class RNN(keras.layers.RNN):
         self.supports_masking = True
         self.native = isinstance(self.cell, Cell)
         self.started: foreign.Flag | None = None
+        self.usual_steps: int | None = None
 
     # Shapes.
 
