@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from serving.commands import exit_code
+from serving.names import split_names
 
 CHECKPOINTS = (".pth", ".pt", ".npz", ".safetensors")
 
@@ -53,6 +54,13 @@ def _parser() -> argparse.ArgumentParser:
         "--streaming", action="store_true", default=None, help="make the states inputs and outputs"
     )
     export.add_argument(
+        "--features",
+        action="append",
+        default=[],
+        metavar="[INPUT=]A,B,C",
+        help="name the features in order, so that files are read by name; once for each input",
+    )
+    export.add_argument(
         "--import",
         dest="modules",
         action="append",
@@ -91,8 +99,20 @@ def _export(arguments: argparse.Namespace) -> None:
                 f"Keras cannot load {arguments.model}: {cause}\n"
                 "If the model has classes of your own, name their module with --import."
             ) from error
-    export = api.export_onnx if arguments.output.suffix.lower() == ".onnx" else api.export_saved_model
-    print(export(model, arguments.output, streaming=arguments.streaming))
+    if arguments.output.suffix.lower() == ".onnx":
+        features = _features(arguments.features)
+        print(api.export_onnx(model, arguments.output, streaming=arguments.streaming, features=features))
+    elif arguments.features:
+        raise ValueError("Only an ONNX export stores --features. Give an output that ends in .onnx.")
+    else:
+        print(api.export_saved_model(model, arguments.output, streaming=arguments.streaming))
+
+
+def _features(choices: Sequence[str]) -> list[str] | dict[str, list[str]] | None:
+    pairs = [choice.rpartition("=")[::2] for choice in choices]
+    if any(target for target, _ in pairs):
+        return {target: split_names(names) for target, names in pairs}
+    return [name for choice in choices for name in split_names(choice)] or None
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -75,6 +75,11 @@ def declared_inputs(model: keras.Model) -> list[Any]:
     return [functional._inputs_struct] if hasattr(functional, "_inputs_struct") else []
 
 
+def input_name(tensor: keras.KerasTensor) -> str:
+    """The name of a symbolic input's layer, which unlike the tensor's own is kept by saving."""
+    return tensor._keras_history.operation.name
+
+
 def policy_change(layer: keras.Layer, policy: keras.DTypePolicy) -> tuple[Any, str, Any]:
     """The object, attribute and value that give a built layer another dtype policy."""
     return layer, "_dtype_policy", policy

@@ -67,8 +67,19 @@ def make_input(
     return values.astype(dtype)
 
 
-def check_same(actual: Any, expected: Any, tolerance: float, what: str) -> float:
-    """Return the largest difference, relative to each output's scale. Raise if it is above `tolerance`."""
+def scale_of(output: Any) -> float:
+    """The largest finite magnitude in an output."""
+    values = np.abs(np.asarray(output).astype(np.float64))
+    return float(values[np.isfinite(values)].max(initial=0))
+
+
+def check_same(
+    actual: Any, expected: Any, tolerance: float, what: str, scales: Sequence[float] = ()
+) -> float:
+    """Return the largest difference, relative to each output's scale. Raise if it is above `tolerance`.
+
+    `scales` has those found on other inputs, which keep a value that happens to be near 0 from counting.
+    """
     worst = 0.0
     for index, pair in enumerate(zip(keras.tree.flatten(actual), keras.tree.flatten(expected), strict=True)):
         got, want = (np.asarray(x).astype(np.float64) for x in pair)
@@ -80,8 +91,11 @@ def check_same(actual: Any, expected: Any, tolerance: float, what: str) -> float
                 f"{what}: Keras itself gives no finite value for output {index}. Check the weights, or pass "
                 "typical inputs as `example=`."
             )
-        error = np.abs(got - want)[finite].max(initial=0) / np.abs(want[finite]).max(initial=1)
+        scale = max(scale_of(want), scales[index] if scales else 0, float(np.finfo(np.float32).tiny))
+        error = np.abs(got[finite] - want[finite]).max(initial=0) / scale
         if not error <= tolerance:
-            raise MismatchError(f"{what}: output {index} differs by {error:.2g}, above {tolerance:g}.")
+            raise MismatchError(
+                f"{what}: output {index} differs by {error:.2g} of its scale, above {tolerance:g}."
+            )
         worst = max(worst, float(error))
     return worst

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
-from serving.records import Column, Record
+from serving.records import Arrays, Record
 from serving.signature import Signature
 
 MAX_ROWS = 512
@@ -25,28 +25,25 @@ PADDING_SHARE = 0.15
 FREE_PADDING = 64
 
 
-def plan(
-    signature: Signature, columns: Sequence[Column], kinds: Sequence[Hashable] | None = None
-) -> list[list[int]]:
-    """Split the records' positions into batches, longest first.
+def plan(signature: Signature, records: Sequence[Record]) -> list[list[Record]]:
+    """Split records into batches, longest first.
 
     The plan depends on the shapes alone, so the same records give the same bits on any number of cores.
-    Records of different `kinds` are kept apart.
     """
-    count = len(columns[0])
-    if signature.batching == "single":
-        return [[index] for index in range(count)]
-    steps = [1] * count
-    keys: list[Sequence[Hashable]] = [kinds] if kinds and len(set(kinds)) > 1 else []
-    for tensor, column in zip(signature.inputs, columns, strict=True):
-        block = isinstance(column, np.ndarray)
+    if signature.batching == "single" or len(records) == 1:
+        return [[record] for record in records]
+    steps = [1] * len(records)
+    keys: list[Sequence[Hashable]] = []  # what must be equal within a batch
+    if records[0].state and len(set(layouts := [r.state and r.state[0] for r in records])) > 1:
+        keys.append(layouts)
+    for position, tensor in enumerate(signature.inputs):
         if tensor.clock is not None:
-            lengths = [len(column[0])] * count if block else list(map(len, column))
-            steps = list(map(max, steps, lengths)) if max(steps) > 1 else lengths
+            lengths = [len(record.arrays[position]) for record in records]
+            steps = list(map(max, steps, lengths)) if position else lengths
         first = int(tensor.clock is not None and signature.batching == "padded")
-        if not block and None in tensor.shape[first:]:
-            keys.append([array.shape[first:] for array in column])
-    order = sorted(range(count), key=steps.__getitem__, reverse=True)
+        if None in tensor.shape[first:]:
+            keys.append([record.arrays[position].shape[first:] for record in records])
+    order = sorted(range(len(records)), key=steps.__getitem__, reverse=True)
     groups: dict[Hashable, list[int]] = defaultdict(list) if keys else {(): order}
     if keys:
         key_of = list(zip(*keys, strict=True))
@@ -54,21 +51,24 @@ def plan(
             groups[key_of[index]].append(index)
     sizes, batches = Sizes(signature), []
     for group in groups.values():
-        sample = [column[group[0]] for column in columns]
-        _, per_step, besides = sizes.split(sample)
-        pixels = max(math.prod(array.shape[1:-1]) for array in sample)
-        batches += [group[rows] for rows in _cut([steps[i] for i in group], per_step, besides, pixels)]
+        members = [records[index] for index in group]
+        batches += [members[rows] for rows in _cut([steps[i] for i in group], sizes, members[0].arrays)]
     return batches
 
 
-def pad(column: Column, batch: list[int], timed: bool) -> tuple[np.ndarray, list[int]]:
-    """Stack some records of a column, with zeros after the short ones. Also return their lengths."""
-    if isinstance(column, np.ndarray):
-        return column[batch], [column.shape[1]] * len(batch) if timed else []
-    arrays = [column[index] for index in batch]
-    lengths = list(map(len, arrays)) if timed else []
-    if not timed or min(lengths) == max(lengths):
-        return np.array(arrays), lengths
+def plan_block(signature: Signature, block: np.ndarray) -> list[slice]:
+    """Split the rows of a batch array as `plan` would."""
+    if signature.batching == "single":
+        return [slice(row, row + 1) for row in range(len(block))]
+    sizes, sample = Sizes(signature), [block[0, ...]]
+    return list(_cut([sizes.split(sample)[0]] * len(block), sizes, sample))
+
+
+def pad(arrays: Arrays) -> tuple[np.ndarray, list[int] | None]:
+    """Stack arrays, with zeros after the short ones. Also return their lengths, if those differ."""
+    lengths = list(map(len, arrays)) if arrays[0].ndim else [0]
+    if min(lengths) == max(lengths):
+        return np.array(arrays), None
     block = np.zeros((len(arrays), max(lengths), *arrays[0].shape[1:]), arrays[0].dtype)
     for row, array in enumerate(arrays):
         block[row, : len(array)] = array
@@ -87,10 +87,10 @@ class Sizes:
             shape = tensor.shape[tensor.clock is not None :]
             self._outputs[tensor.clock is not None][None in shape] += math.prod(n or 1 for n in shape)
 
-    def split(self, record: Record) -> tuple[int, int, int]:
+    def split(self, arrays: Arrays) -> tuple[int, int, int]:
         """Return the steps, the values for each step, and the values besides."""
         steps, per_step, besides, frame = 1, 0, 0, 1
-        for tensor, array in zip(self._inputs, record, strict=True):
+        for tensor, array in zip(self._inputs, arrays, strict=True):
             if tensor.clock is None:
                 besides += array.size
             else:
@@ -101,14 +101,16 @@ class Sizes:
         once, each = self._outputs
         return steps, per_step + each[0] + each[1] * frame, besides + once[0] + once[1] * frame
 
-    def total(self, record: Record) -> int:
+    def total(self, arrays: Arrays) -> int:
         """Return all the values of a record."""
-        steps, per_step, besides = self.split(record)
+        steps, per_step, besides = self.split(arrays)
         return steps * per_step + besides
 
 
-def _cut(steps: list[int], per_step: int, besides: int, pixels: int) -> Iterator[slice]:
+def _cut(steps: list[int], sizes: Sizes, sample: Arrays) -> Iterator[slice]:
     """Cut lengths in falling order into runs that fit the limits and waste little."""
+    _, per_step, besides = sizes.split(sample)
+    pixels = max(math.prod(array.shape[1:-1]) for array in sample)
     start = 0
     while start < len(steps):
         longest = steps[start]

@@ -1,46 +1,28 @@
-"""Runs checked records: the one place where batches are fed, trimmed and put back in order."""
+"""Runs records: the one place where batches are fed and trimmed, and where a record gets its outputs."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 from serving import batching, carry
 from serving.carry import Carry
-from serving.errors import ModelError, RecordError
-from serving.model import Model
-from serving.records import Column, Record
-from serving.signature import Tensor
+from serving.errors import ModelError, RecordError, SessionError
+from serving.model import Model, raise_if_out_of_memory
+from serving.records import Arrays, Record, check_shape, check_values, raise_first_fault
 
 Threads = Literal["any", "one a batch", "caller"]
 """Which threads run the batches: all as is quickest, all but only one for each batch, or the caller's."""
 
+# The steps, and the size of any other free axis, of made-up records that a sound model should take one of.
+BLANK_SIZES = ((16, 32), (120, 32), (4, 128))
 
-@dataclass
-class Outcome:
-    """What became of each record, by position.
 
-    Attributes:
-        outputs: For each of the model's outputs, an array a record (None for a failed one).
-        carries: Each record's next state, if states were given.
-        failures: The cause for each record that the model could not run.
-    """
-
-    outputs: list[list[Any]]
-    carries: list[Any]
-    failures: dict[int, str] = field(default_factory=dict)
-
-    def part(self, start: int, stop: int) -> "Outcome":
-        """Return the outcome of a run of records."""
-        failures = {index - start: cause for index, cause in self.failures.items() if start <= index < stop}
-        return Outcome([rows[start:stop] for rows in self.outputs], self.carries[start:stop], failures)
-
-    def raise_first_failure(self) -> None:
-        """Raise RecordError if any record failed."""
-        if self.failures:
-            index = min(self.failures)
-            raise RecordError(self.failures[index], index)
+class _RefusedError(Exception):
+    """onnxruntime raised an error that some record of the batch may have caused."""
 
 
 class Engine:
@@ -61,113 +43,207 @@ class Engine:
                 f"{self.model.path.name} is not a streaming export. Export the model with streaming=True."
             )
 
-    def run_one(self, record: Record, state: Carry | None = None) -> tuple[list[np.ndarray], Carry]:
-        """Run a record with no planning or padding. Return its outputs and, given a state, the next."""
-        feeds = {}
+    def run_one(self, arrays: Arrays, state: Carry | None = None) -> tuple[Arrays, Carry]:
+        """Run checked arrays with no planning or padding. Return the outputs and, given a state, the next."""
+        feeds = self._state_feeds([state or self.initial])
         for position, tensor in enumerate(self.signature.inputs):
-            feeds[tensor.name] = record[position][None]
-        blocks, carries = self._call(self.model.wide, feeds, 1, state and [state])
-        return [block[0, ...] for block in blocks], carries[0] if carries else self.initial
+            feeds[tensor.name] = arrays[position][None]
+        try:
+            blocks, states = self._call(self.model.wide, feeds, state is not None)
+        except _RefusedError:
+            (record,) = self.run([Record(arrays, state=state)], checked=True)
+            if record.fault:
+                raise RecordError(record.fault) from None
+            return record.outputs, record.state or self.initial
+        return [block[0, ...] for block in blocks], states[0] if states else self.initial
+
+    def run_block(self, block: Any, states: Sequence[Carry] = ()) -> tuple[list[Any], list[Carry]] | None:
+        """Run a batch array for a model's one input, whose rows need no sorting or padding.
+
+        Return each row's result and, given states, its next one. Return None if `block` is anything else
+        or if any row fails: `run` then finds the record at fault.
+        """
+        tensor, *others = self.signature.inputs
+        if others or type(block) not in (np.ndarray, np.memmap) or not block.ndim or not len(block):
+            return None
+        if states and (len(states) != len(block) or len({layout for layout, _ in states}) > 1):
+            return None
+
+        def work(rows: slice) -> None:
+            feeds = {tensor.name: check_values(tensor, np.asarray(block[rows]))}
+            feeds |= self._state_feeds(states[rows] or [self.initial] * len(block[rows]))
+            blocks, carried = self._call(session, feeds, bool(states))
+            results[rows] = self._arranged([_trim(y, None) for y in blocks])
+            if states:
+                after[rows] = carried
+
+        try:
+            check_shape(tensor, block.shape[1:])
+            parts = batching.plan_block(self.signature, block)
+            session = self.model.wide if len(parts) == 1 else self.model.narrow
+            results: list[Any] = [None] * len(block)
+            after: list[Any] = [None] * len(block)
+            self.model.spread(work, parts)
+        except (RecordError, _RefusedError):
+            return None
+        return results, after
 
     def run(
         self,
-        columns: Sequence[Column],
-        states: Sequence[Carry] | None = None,
+        records: Sequence[Record],
         threads: Threads = "any",
+        checked: bool = False,
         last_step: bool = False,
-        check: Callable[[Tensor, np.ndarray], np.ndarray] | None = None,
-    ) -> Outcome:
-        """Run any number of records, from the given states or else from the initial one.
+    ) -> Sequence[Record]:
+        """Give each record its outputs and next state, or else its fault, and return the records.
 
-        `last_step` keeps only the last step of each output that has a time axis.
-        `check` converts each padded block, and whatever it raises ends the whole run.
+        Args:
+            records: Records whose shapes fit, with one type for each input. All have a state, or none.
+            threads: See `Threads`.
+            checked: Whether their values are known to fit too.
+            last_step: Keep only the last step of each output that has a time axis.
+
+        Raises:
+            MemoryError, SessionError: The failure is no record's fault.
         """
-        count = len(columns[0])
-        outcome = Outcome([[None] * count for _ in self._outputs], [None] * count if states else [])
-        if not count:
-            return outcome
-        batches = batching.plan(self.signature, columns, states and [state[0] for state in states])
+        if not records:
+            return records
+        batches = batching.plan(self.signature, records)
         session = self.model.wide if len(batches) == 1 and threads == "any" else self.model.narrow
+        suspects: list[Record] = []
 
-        def work(batch: list[int]) -> None:
-            feeds, ragged = self._pad(columns, batch)
-            if check:
-                feeds.update({t.name: check(t, feeds[t.name]) for t in self.signature.inputs})
+        def work(batch: list[Record]) -> None:
             try:
-                blocks, carries = self._call(
-                    session, feeds, len(batch), states and [states[i] for i in batch]
-                )
-            except RecordError as error:
+                self._run_batch(session, batch, checked, last_step)
+            except RecordError:
+                if sound := [record for record in batch if self._check(record)]:
+                    work(sound)
+            except _RefusedError:
                 if len(batch) == 1:
-                    outcome.failures[batch[0]] = error.cause
+                    suspects.extend(batch)
                 else:  # halve the batch until the records at fault stand alone
                     work(batch[: len(batch) // 2])
                     work(batch[len(batch) // 2 :])
-                return
-            for tensor, block, results in zip(self.signature.outputs, blocks, outcome.outputs, strict=True):
-                rows = _trim(block, ragged.get(tensor.clock))
-                if last_step and tensor.clock is not None:
-                    rows = [row[-1, ...].copy() for row in rows]
-                _scatter(results, batch, rows)
-            if carries:
-                _scatter(outcome.carries, batch, carries)
 
         if threads == "caller" or len(batches) == 1:
             for batch in batches:
                 work(batch)
         else:
             self.model.spread(work, batches)
-        return outcome
+        if suspects:
+            self._judge(session, suspects, records, last_step)
+        return records
 
-    def result(self, outputs: Sequence[np.ndarray]) -> Any:
+    def result(self, outputs: Arrays) -> Any:
         """Arrange one record's outputs as the Keras model returns them."""
         form = self.signature.output_form
         if form == "array":
             return outputs[0]
         return list(outputs) if form == "list" else dict(zip(self._outputs, outputs, strict=True))
 
-    def results(self, outcome: Outcome) -> list[Any]:
-        """Return a result a record, or raise the first failure."""
-        outcome.raise_first_failure()
-        if self.signature.output_form == "array":
-            return outcome.outputs[0]
-        return [self.result(outputs) for outputs in zip(*outcome.outputs, strict=True)]
+    def results(self, records: Sequence[Record]) -> list[Any]:
+        """Return a result a record, or raise the first fault."""
+        raise_first_fault(records)
+        return self._arranged([[r.outputs[i] for r in records] for i in range(len(self._outputs))])
 
-    def _pad(
-        self, columns: Sequence[Column], batch: list[int]
+    def _arranged(self, columns: Sequence[Any]) -> Any:
+        if self.signature.output_form == "array":
+            return columns[0]
+        return [self.result(outputs) for outputs in zip(*columns, strict=True)]
+
+    def pad(
+        self, batch: Sequence[Record], checked: bool = False
     ) -> tuple[dict[str, np.ndarray], dict[int | None, list[int]]]:
         """Return a batch's feeds, and the rows' lengths on each clock where they differ."""
         feeds = {}
         ragged: dict[int | None, list[int]] = {}
-        for tensor, column in zip(self.signature.inputs, columns, strict=True):
-            feeds[tensor.name], lengths = batching.pad(column, batch, tensor.clock is not None)
-            if lengths and min(lengths) < feeds[tensor.name].shape[1]:
+        for position, tensor in enumerate(self.signature.inputs):
+            block, lengths = batching.pad([record.arrays[position] for record in batch])
+            feeds[tensor.name] = block if checked else check_values(tensor, block)
+            if lengths:
                 ragged[tensor.clock] = lengths
                 if tensor.lengths:
                     feeds[tensor.lengths] = np.array(lengths, np.int32)
+        if self._states:
+            feeds |= self._state_feeds([record.state or self.initial for record in batch])
         return feeds, ragged
 
-    def _call(
-        self, session: Any, feeds: dict[str, np.ndarray], rows: int, states: Sequence[Carry] | None
-    ) -> tuple[list[np.ndarray], list[Carry]]:
-        if self._states:
-            feeds.update(zip(self._states, carry.unpack(states or [self.initial] * rows), strict=True))
+    def _state_feeds(self, states: Sequence[Carry]) -> dict[str, np.ndarray]:
+        return dict(zip(self._states, carry.unpack(states), strict=True)) if self._states else {}
+
+    def _check(self, record: Record) -> bool:
         try:
-            blocks = session.run(self._outputs_and_states if states else self._outputs, feeds)
+            for tensor, array in zip(self.signature.inputs, record.arrays, strict=True):
+                check_values(tensor, array)
+        except RecordError as error:
+            record.fault = error.cause
+        return record.fault is None
+
+    def _run_batch(self, session: Any, batch: Sequence[Record], checked: bool, last_step: bool) -> None:
+        feeds, ragged = self.pad(batch, checked)
+        blocks, states = self._call(session, feeds, batch[0].state is not None)
+        columns = []
+        for tensor, block in zip(self.signature.outputs, blocks, strict=True):
+            rows = _trim(block, ragged.get(tensor.clock))
+            columns.append(
+                [row[-1, ...].copy() for row in rows] if last_step and tensor.clock is not None else rows
+            )
+        for record, outputs in zip(batch, zip(*columns, strict=True), strict=True):
+            record.outputs = outputs
+        for record, state in zip(batch, states, strict=bool(states)):
+            record.state = state
+
+    def _call(
+        self, session: Any, feeds: dict[str, np.ndarray], carried: bool
+    ) -> tuple[list[np.ndarray], list[Carry]]:
+        try:
+            blocks = session.run(self._outputs_and_states if carried else self._outputs, feeds)
         except Exception as error:  # onnxruntime's errors share no narrower base
-            shapes = {name: block.shape[1:] for name, block in feeds.items()}
-            raise RecordError(f"the model cannot run on shapes {shapes}: {str(error).strip()}") from error
-        if not states:
+            raise_if_out_of_memory(error)
+            if isinstance(error, Fail | InvalidArgument | RuntimeException):
+                raise _RefusedError(str(error).strip()) from error
+            raise self._broken(error) from error
+        if not carried:
             return blocks, []
         return blocks[: len(self._outputs)], carry.pack(blocks[len(self._outputs) :])
 
+    def _judge(
+        self, session: Any, suspects: list[Record], records: Sequence[Record], last_step: bool
+    ) -> None:
+        """Blame records that fail alone a second time, provided that the session then runs another."""
+        cause = None
+        for record in suspects:
+            try:
+                self._run_batch(session, [record], False, last_step)
+            except _RefusedError as error:
+                cause = error
+                record.fault = f"the model cannot run on shapes {[a.shape for a in record.arrays]}: {error}"
+        if cause is None:
+            return
+        for arrays in self._controls(records):
+            with suppress(_RefusedError):
+                return self._run_batch(session, [Record(arrays)], False, False)
+        raise self._broken(cause) from cause
 
-def _trim(block: np.ndarray, lengths: list[int] | None) -> Column:
+    def _controls(self, records: Sequence[Record]) -> Iterator[Arrays]:
+        yield from islice((record.arrays for record in records if record.outputs), 1)
+        for steps, size in BLANK_SIZES:
+            yield [
+                np.zeros(
+                    [n or (size if axis or t.clock is None else steps) for axis, n in enumerate(t.shape)],
+                    t.dtype,
+                )
+                for t in self.signature.inputs
+            ]
+
+    def _broken(self, cause: Exception) -> SessionError:
+        return SessionError(
+            f"onnxruntime cannot run {self.model.path.name}, and no record is to blame: "
+            f"{str(cause).strip()}. Try again, or export the model anew."
+        )
+
+
+def _trim(block: np.ndarray, lengths: list[int] | None) -> Arrays | np.ndarray:
     if lengths:
         return [block[row, :length] for row, length in enumerate(lengths)]
     return block if block.ndim > 1 else [block[row, ...] for row in range(len(block))]
-
-
-def _scatter(target: list[Any], positions: list[int], values: Any) -> None:
-    for position, value in zip(positions, values, strict=True):
-        target[position] = value

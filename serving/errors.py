@@ -9,6 +9,10 @@ class ModelError(ServingError):
     """The model file cannot be loaded, or cannot do what was asked of it."""
 
 
+class SessionError(ModelError):
+    """onnxruntime fails whatever it is given, so no record is to blame."""
+
+
 class RecordError(ServingError):
     """One record cannot be run.
 

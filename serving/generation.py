@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from serving import batching, carry
-from serving.carry import Carry
+from serving import batching
 from serving.engine import Engine
 from serving.errors import ModelError, RecordError, ServingError
-from serving.records import check_records, describe_shape
+from serving.records import Record, as_records, describe_shape, raise_first_fault
 from serving.sampling import Sampler, row_seeds
 from serving.signature import Tensor
 from serving.streams import carry_from
@@ -38,15 +37,20 @@ class Rollout:
                 f"{[tensor.name for tensor in timed]}. Drive it with `stream().push`."
             )
         self.input, self.output = timed[0], _choose_output(signature.outputs, output)
-        self._columns = check_records(signature.inputs, prompts)
-        self.count = len(self._columns[0])
+        self._fed = signature.inputs.index(self.input)
+        self._records = records = as_records(signature.inputs, prompts)
+        self.count = len(records)
         if states is not None and len(states) != self.count:
             raise ServingError(f"Got {len(states)} states for {self.count} prompts. Give one for each.")
-        starts = [engine.initial] * self.count if states is None else [carry_from(engine, s) for s in states]
-        outcome = engine.run(self._columns, starts, last_step=True)
-        outcome.raise_first_failure()
-        self.latest = outcome.outputs[signature.outputs.index(self.output)]
-        self._carries: list[Carry] = outcome.carries
+        for index, record in enumerate(records):
+            record.id, record.state = (
+                index,
+                engine.initial if states is None else carry_from(engine, states[index]),
+            )
+        raise_first_fault(engine.run(records, last_step=True))
+        self.latest = [record.outputs[signature.outputs.index(self.output)] for record in records]
+        for record in records:  # from here on, a step at a time
+            record.arrays = [a[:1] if i == self._fed else a for i, a in enumerate(record.arrays)]
 
     def run(
         self,
@@ -60,22 +64,14 @@ class Rollout:
         `chooser` makes a Choose from a batch's positions, and `encode` turns values into the next input.
         """
         signature, model = self._engine.signature, self._engine.model
-        one_step = [
-            [array[:1] for array in column] if tensor is self.input else column
-            for tensor, column in zip(signature.inputs, self._columns, strict=True)
-        ]
-        batches = batching.plan(signature, one_step, [state[0] for state in self._carries])
+        batches = batching.plan(signature, self._records)
         session = model.wide if len(batches) == 1 else model.narrow
         names = [self.output.name, *(state.output for state in signature.states)]
         state_names = [state.name for state in signature.states]
         results: list[Any] = [None] * self.count
 
-        def roll(batch: list[int]) -> None:
-            feeds = {
-                tensor.name: batching.pad(column, batch, timed=False)[0]
-                for tensor, column in zip(signature.inputs, one_step, strict=True)
-            }
-            feeds.update(zip(state_names, carry.unpack([self._carries[i] for i in batch]), strict=True))
+        def roll(records: list[Record]) -> None:
+            feeds, batch = self._engine.pad(records)[0], [record.id for record in records]
             choose, rows = chooser(batch), np.arange(len(batch))
             latest = np.array([self.latest[index] for index in batch])
             kept_rows, kept_values = [], []
@@ -103,7 +99,7 @@ class Rollout:
 
     def step_shape(self, index: int) -> tuple[int, ...]:
         """The shape of one step of a prompt."""
-        return self._columns[self._engine.signature.inputs.index(self.input)][index].shape[1:]
+        return self._records[index].arrays[self._fed].shape[1:]
 
 
 def generate(

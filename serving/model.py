@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,13 @@ T = TypeVar("T")
 def usable_cores() -> int:
     """The number of cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def raise_if_out_of_memory(error: Exception) -> None:
+    """Raise MemoryError if that is what an error of onnxruntime means. It has no type for it."""
+    words = r"bad.alloc|(failed to|cannot) allocate|out of memory|available memory|pthread_create"
+    if isinstance(error, MemoryError) or re.search(words, str(error), re.IGNORECASE):
+        raise MemoryError(f"onnxruntime ran out of memory ({str(error).strip()[-200:]})") from error
 
 
 class Model:
@@ -93,6 +101,7 @@ class Model:
                 self.content, options, providers=["CPUExecutionProvider"], enable_fallback=False
             )
         except Exception as error:  # onnxruntime's errors share no narrower base
+            raise_if_out_of_memory(error)
             raise ModelError(
                 f"it is damaged or not an ONNX file ({str(error).strip()}). "
                 "Export the model again with `keras-gated export`."

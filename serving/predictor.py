@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from serving import generation
 from serving.engine import Engine
 from serving.errors import RecordError
 from serving.model import Model
-from serving.records import check_record, check_records, check_values, screen
+from serving.records import as_records, check_record
 from serving.streams import Stream, push_many
 
 
@@ -39,7 +38,8 @@ class Predictor:
         Args:
             sequences: An iterable of records of any lengths, or a batch array. A record has no batch
                 axis. For a model with several inputs it is a tuple in input order or a dict by input
-                name; a dict that holds a list or batch for each input works too.
+                name; a dict that holds a list or batch for each input works too. A DataFrame
+                with a row a step, or a dict of columns, is matched to the export's features by name.
 
         Returns:
             For each record an array, or a list or dict of them if the Keras model returns one. Outputs
@@ -47,6 +47,7 @@ class Predictor:
 
         Raises:
             RecordError: A record does not fit the model. The error has its index and the cause.
+            MemoryError: The machine ran out of memory.
         """
         engine = self._engine
         if type(sequences) is list and len(sequences) == 1:
@@ -54,11 +55,9 @@ class Predictor:
                 return [engine.result(engine.run_one(check_record(self.signature.inputs, sequences[0]))[0])]
             except RecordError as error:
                 raise RecordError(error.cause, 0) from None
-        if screen(self.signature.inputs, sequences):
-            # Values are checked a batch at a time, on all threads. A fault is named by the slower way.
-            with suppress(RecordError):
-                return engine.results(engine.run([sequences], check=check_values))
-        return engine.results(engine.run(check_records(self.signature.inputs, sequences)))
+        if ran := engine.run_block(sequences):
+            return ran[0]
+        return engine.results(engine.run(as_records(self.signature.inputs, sequences)))
 
     def stream(self, state: Any = None) -> Stream:
         """Start a live sequence on a streaming export, from its initial state or from `state`."""

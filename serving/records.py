@@ -1,18 +1,49 @@
-"""Checks what a user gives against the model's inputs, and converts it to their types."""
+"""`Record`, and the checks of what a user gives against the model's inputs."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from serving import dataframes
+from serving.carry import Carry
 from serving.errors import RecordError, ServingError
 from serving.signature import Tensor
 
-Record = Sequence[np.ndarray]
-"""One checked array for each of the model's inputs."""
+Arrays = Sequence[np.ndarray]
 
-Column = Sequence[np.ndarray] | np.ndarray
-"""One input's checked arrays for many records: a list, or one block if their shapes are equal."""
+
+@dataclass(slots=True, eq=False)
+class Record:
+    """One sequence, from whoever reads it to whoever writes its result. It ends with outputs or a fault.
+
+    Attributes:
+        arrays: One for each of the model's inputs.
+        id: What a file calls it.
+        place: Where a person finds it in that file.
+        fault: Why it has no outputs.
+        rows: How many of the file's rows it accounts for.
+        end: For a window, the time of its last step.
+        state: For a stream's chunk, the state before it, and once it has outputs, the state after it.
+        outputs: One array for each of the model's outputs.
+    """
+
+    arrays: Arrays = ()
+    id: Any = None
+    place: str = ""
+    fault: str | None = None
+    rows: int = 1
+    end: Any = None
+    state: Carry | None = None
+    outputs: Arrays = ()
+
+
+def raise_first_fault(records: Iterable[Record]) -> None:
+    """Raise RecordError if any record has a fault."""
+    for index, record in enumerate(records):
+        if record.fault:
+            raise RecordError(record.fault, index)
 
 
 def describe_shape(tensor: Tensor) -> str:
@@ -23,9 +54,9 @@ def describe_shape(tensor: Tensor) -> str:
     return f"({', '.join(axes)}{',' * (len(axes) == 1)})"
 
 
-def check_record(inputs: Sequence[Tensor], record: Any) -> Record:
-    """Return one record's arrays in input order, or raise RecordError."""
-    if type(record) is not np.ndarray and isinstance(record, Mapping):
+def check_record(inputs: Sequence[Tensor], record: Any) -> Arrays:
+    """Return the arrays of one record, given in any form, in input order. Or raise RecordError."""
+    if type(record) is not np.ndarray and isinstance(record, Mapping) and not _is_table(inputs, record):
         record = _by_name(inputs, record)
     elif len(inputs) == 1:
         return (check_array(inputs[0], record),)
@@ -35,54 +66,60 @@ def check_record(inputs: Sequence[Tensor], record: Any) -> Record:
             f"{[t.name for t in inputs]}, or a dict by those names."
         )
     arrays = [check_array(tensor, value) for tensor, value in zip(inputs, record, strict=True)]
-    _check_clocks(inputs, arrays)
+    check_clocks(inputs, arrays)
     return arrays
 
 
-def check_records(inputs: Sequence[Tensor], records: Any) -> Sequence[Column]:
-    """Return a column for each input, from an iterable of records, a batch or a dict of columns."""
-    if type(records) is not list:
-        if isinstance(records, Mapping):
-            columns = _by_name(inputs, records)
-            if len(counts := {len(column) for column in columns}) > 1:
-                raise ServingError(f"The inputs hold different numbers of records: {sorted(counts)}.")
-            if blocks := _check_blocks(inputs, columns):
-                return blocks
-            records = columns[0] if len(inputs) == 1 else zip(*columns, strict=True)
-        elif len(inputs) == 1 and (blocks := _check_blocks(inputs, [records])):
-            return blocks
-        elif isinstance(records, str | bytes) or not isinstance(records, Iterable):
-            raise ServingError(f"Expected a list of records, not {type(records).__name__}.")
-    checked = []
-    for index, record in enumerate(records):
+def as_records(inputs: Sequence[Tensor], given: Any) -> list[Record]:
+    """Make records of an iterable of them, a batch, or a dict with either for each input.
+
+    Their shapes fit the model. Their values are left for `Engine.run` to check, on all its threads.
+    """
+    if isinstance(given, Mapping):
+        columns = [_each_record(t, c) for t, c in zip(inputs, _by_name(inputs, given), strict=True)]
+        if len(counts := {len(column) for column in columns}) > 1:
+            raise ServingError(f"The inputs hold different numbers of records: {sorted(counts)}.")
+        given = columns[0] if len(inputs) == 1 else zip(*columns, strict=True)
+    values = _each_record(inputs[0], given)
+    if len(inputs) == 1 and _all_fit(inputs[0], values):
+        return list(map(Record, zip(values)))
+    records = []
+    for value in values:
         try:
-            checked.append(check_record(inputs, record))
+            records.append(Record(check_record(inputs, value)))
         except RecordError as error:
-            raise RecordError(error.cause, index) from None
-    return as_columns(inputs, checked)
+            raise RecordError(error.cause, len(records)) from None
+    return records
 
 
-def screen(inputs: Sequence[Tensor], records: Any) -> bool:
-    """Whether `records` is a list of arrays that fit a model's one input, their values not yet checked."""
-    if len(inputs) > 1 or type(records) is not list or set(map(type, records)) != {np.ndarray}:
+def _each_record(tensor: Tensor, batch: Any) -> list[Any]:
+    if type(batch) is list:
+        return batch
+    if not isinstance(batch, np.ndarray) and dataframes.column_names(batch):
+        if len(tensor.shape) > 1 or tensor.clock is not None:
+            raise ServingError("A table is one record, with a row for each step. Put it in a list.")
+        batch = as_array(tensor, batch)
+    if isinstance(batch, str | bytes) or not isinstance(batch, Iterable):
+        raise ServingError(f"Expected a list of records, not {type(batch).__name__}.")
+    return list(np.asarray(batch) if isinstance(batch, np.memmap) else batch)
+
+
+def _all_fit(tensor: Tensor, values: Sequence[Any]) -> bool:
+    """Whether all are arrays of one numeric type and of shapes that fit, which is quick to see."""
+    if set(map(type, values)) != {np.ndarray}:
         return False
     try:
-        for shape in {array.shape for array in records}:
-            check_shape(inputs[0], shape)
+        for shape in {array.shape for array in values}:
+            check_shape(tensor, shape)
     except RecordError:
         return False
-    dtypes = {array.dtype for array in records}
+    dtypes = {array.dtype for array in values}
     return len(dtypes) == 1 and dtypes.pop().kind in "fiub"
-
-
-def as_columns(inputs: Sequence[Tensor], records: Sequence[Record]) -> Sequence[Column]:
-    """Regroup checked records by input."""
-    return list(zip(*records, strict=True)) or [()] * len(inputs)
 
 
 def check_array(tensor: Tensor, value: Any) -> np.ndarray:
     """Return one record's value for one input as an array of the input's type."""
-    array = value if type(value) is np.ndarray else as_array(tensor, value)
+    array = value if type(value) is np.ndarray and not value.dtype.names else as_array(tensor, value)
     check_shape(tensor, array.shape)
     return check_values(tensor, array)
 
@@ -137,16 +174,32 @@ def _require(tensor: Tensor, array: np.ndarray, valid: np.ndarray, remedy: str) 
 
 
 def as_array(tensor: Tensor, value: Any) -> np.ndarray:
-    """Convert nested lists or another library's array, refusing missing values and uneven steps."""
+    """Convert nested lists, a table or another library's array, refusing missing values and uneven steps."""
     if value is None or (isinstance(value, np.ndarray) and np.ma.is_masked(value)):
         raise RecordError(f"input {tensor.name!r} has missing values. Fill them in or drop them.")
+    names = None if type(value) is list else dataframes.column_names(value)
+    if names and len(names) > 1 and not tensor.features:
+        raise RecordError(
+            f"the export does not name the features of input {tensor.name!r}, so the order of the columns "
+            f"{names} cannot be checked. Export it with `features=`, or give an array in the model's order."
+        )
     try:
-        return np.asarray(value)
+        if not names:
+            return np.asarray(value)
+        block = dataframes.select(value, tensor.features or names)
+    except ServingError as error:
+        raise RecordError(str(error)) from None
     except (ValueError, TypeError):
         raise RecordError(
             f"input {tensor.name!r} is not a regular array: its steps differ in width. "
             f"The model takes {describe_shape(tensor)}."
         ) from None
+    return block[..., 0] if block.shape[-1] == 1 and tensor.shape[-1:] != (1,) else block
+
+
+def _is_table(inputs: Sequence[Tensor], record: Mapping[str, Any]) -> bool:
+    """Whether a dict holds the features of the only input, and not the inputs."""
+    return len(inputs) == 1 and bool(inputs[0].features) and record.keys() != {inputs[0].name}
 
 
 def _by_name(inputs: Sequence[Tensor], values: Mapping[str, Any]) -> list[Any]:
@@ -156,7 +209,8 @@ def _by_name(inputs: Sequence[Tensor], values: Mapping[str, Any]) -> list[Any]:
     return [values[name] for name in names]
 
 
-def _check_clocks(inputs: Sequence[Tensor], arrays: Record) -> None:
+def check_clocks(inputs: Sequence[Tensor], arrays: Arrays) -> None:
+    """Raise RecordError if inputs that are read step by step together differ in length."""
     first: dict[int, tuple[str, int]] = {}
     for tensor, array in zip(inputs, arrays, strict=True):
         if tensor.clock is not None:
@@ -166,14 +220,3 @@ def _check_clocks(inputs: Sequence[Tensor], arrays: Record) -> None:
                     f"input {tensor.name!r} has {len(array)} steps and {name!r} has {steps}, "
                     "but the model reads them step by step together."
                 )
-
-
-def _check_blocks(inputs: Sequence[Tensor], columns: Sequence[Any]) -> list[np.ndarray] | None:
-    """Check whole batches at once. None leaves it to the record-by-record check, which names the fault."""
-    if not all(type(c) in (np.ndarray, np.memmap) and c.ndim and len(c) for c in columns):
-        return None
-    try:
-        _check_clocks(inputs, [check_array(t, c[0]) for t, c in zip(inputs, columns, strict=True)])
-        return [check_values(t, np.asarray(c)) for t, c in zip(inputs, columns, strict=True)]
-    except RecordError:
-        return None

@@ -3,11 +3,11 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Literal
+from typing import Any, Literal
 
 METADATA_KEY = "keras_gated.signature"
 FLOW_METADATA_KEY = "keras_gated.flow"
-FORMAT = 1
+FORMAT = 2  # adds `Tensor.features`
 
 Batching = Literal["padded", "equal", "single"]
 
@@ -26,6 +26,8 @@ class Tensor:
             int32 graph input, of shape (batch,), that takes each row's count of steps. Rows are padded
             at the end with zeros, and a count may be 0. Left out, every row is whole.
         vocabulary: For an input of tokens, which must be whole numbers from 0 to `vocabulary - 1`.
+        features: For an input, the names of the values on its last axis, if they are known. An input that
+            is one number a step has one name.
     """
 
     name: str
@@ -34,6 +36,7 @@ class Tensor:
     clock: int | None = None
     lengths: str | None = None
     vocabulary: int | None = None
+    features: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -84,8 +87,13 @@ class Signature:
     routes: tuple[str, ...] = ()
 
     def to_metadata(self) -> dict[str, str]:
-        """Return the entries to store in the ONNX file's metadata."""
-        return {METADATA_KEY: json.dumps({"format": FORMAT, **asdict(self)})}
+        """Return the entries to store in the ONNX file's metadata, in the oldest format that holds them."""
+        fields = asdict(self)
+        for tensor in (*fields["inputs"], *fields["outputs"]):
+            if not tensor["features"]:
+                del tensor["features"]
+        version = FORMAT if any(tensor.features for tensor in self.inputs) else 1
+        return {METADATA_KEY: json.dumps({"format": version, **fields})}
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> "Signature":
@@ -101,10 +109,14 @@ class Signature:
             version = fields.pop("format")
             if version <= FORMAT:
                 for key, kind in (("inputs", Tensor), ("outputs", Tensor), ("states", State)):
-                    fields[key] = tuple(kind(**{**t, "shape": tuple(t["shape"])}) for t in fields[key])
-                return cls(**{**fields, "routes": tuple(fields["routes"])})
+                    fields[key] = tuple(kind(**_frozen(entry)) for entry in fields[key])
+                return cls(**_frozen(fields))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"its signature is damaged ({error!r}). Export the model again.") from error
         raise ValueError(
             f"it has format {version}, and this release reads up to {FORMAT}. Upgrade keras-gated."
         )
+
+
+def _frozen(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}

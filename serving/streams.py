@@ -14,7 +14,7 @@ from serving.atomic import replacing
 from serving.carry import Carry
 from serving.engine import Engine
 from serving.errors import RecordError, ServingError
-from serving.records import check_array, check_record, check_records
+from serving.records import as_records, check_array, check_record
 from serving.signature import Tensor
 
 FORMAT = 1
@@ -95,22 +95,29 @@ class Stream:
 
 def push_many(engine: Engine, streams: Sequence[Stream], chunks: Any) -> list[Any]:
     """Advance each stream by its chunk in batched calls: all of them, or on an error none."""
-    states = [stream._carry for stream in streams if stream._engine is engine]
-    if len(states) != len(streams):
+    if any(stream._engine is not engine for stream in streams):
         raise ServingError("A stream belongs to another Predictor. Push it through the one that made it.")
     if len(set(streams)) != len(streams):
         raise ServingError("A stream is listed twice. Join its chunks, or push them one after the other.")
-    if type(chunks) is list and len(engine.signature.inputs) == 1 and set(map(type, chunks)) == {np.ndarray}:
-        with suppress(ValueError):  # chunks of one shape are checked and batched quicker as a block
-            chunks = block if (block := np.array(chunks)).dtype.kind in "fiu" else chunks
-    columns = check_records(engine.signature.inputs, chunks)
-    if len(columns[0]) != len(streams):
-        raise ServingError(f"Got {len(columns[0])} chunks for {len(streams)} streams. Give one for each.")
-    outcome = engine.run(columns, states)
-    results = engine.results(outcome)
-    for stream, state in zip(streams, outcome.carries, strict=True):
+    block = chunks if streams else None
+    if type(block) is list and set(map(type, chunks)) == {np.ndarray}:
+        with suppress(ValueError):  # chunks of one shape run quicker as a block
+            block = np.array(chunks)
+    results, states = engine.run_block(block, [s._carry for s in streams]) or _push_each(
+        engine, streams, chunks
+    )
+    for stream, state in zip(streams, states, strict=True):
         stream._carry = state
     return results
+
+
+def _push_each(engine: Engine, streams: Sequence[Stream], chunks: Any) -> tuple[list[Any], list[Any]]:
+    records = as_records(engine.signature.inputs, chunks)
+    if len(records) != len(streams):
+        raise ServingError(f"Got {len(records)} chunks for {len(streams)} streams. Give one for each.")
+    for stream, record in zip(streams, records, strict=True):
+        record.state = stream._carry
+    return engine.results(engine.run(records)), [record.state for record in records]
 
 
 def carry_from(engine: Engine, values: Any) -> Carry:

@@ -6,7 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # A part may import only those before it.
 ORDER = [
-    *("private", "arguments", "switch", "tensors", "probes", "datasets", "plots"),
+    *("private", "arguments", "switch", "tensors", "probes", "feature_names", "datasets", "plots"),
     *("cells", "scan", "layers", "timeline", "weights", "insight", "training", "export", "raft"),
     *("api", "demo", "cli", "__init__"),
 ]

@@ -13,6 +13,8 @@ PARTS = {
     "streams": "in_process",
     "files": "commands",
     "memory": "commands",
+    "long": "long_tables",
+    "huge": "long_tables",
     "start": "commands",
     "http": "over_http",
     "soak": "over_http",

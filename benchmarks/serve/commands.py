@@ -64,14 +64,21 @@ def files(shapes: tuple[Shape, ...] = (Shape("GRU", 16, 32), MAIN), count: int =
     )
 
 
+def peak_memory(command: list[str | Path]) -> int:
+    """Run a command, and return the most bytes that it had resident."""
+    process, peak = psutil.Popen(command), 0
+    while process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            peak = max(peak, process.memory_info().rss)
+        time.sleep(0.01)
+    assert process.returncode == 0
+    return peak
+
+
 def memory() -> None:
     rows = []
     for count in (11_000, 110_000):
-        process, peak = psutil.Popen(predict_command(MAIN, count)), 0
-        while process.poll() is None:
-            with suppress(psutil.NoSuchProcess):
-                peak = max(peak, process.memory_info().rss)
-            time.sleep(0.01)
+        peak = peak_memory(predict_command(MAIN, count))
         assert len(written()) == count
         size = parquet_file(count, MAIN.width).stat().st_size
         rows.append([f"{count:,}", f"{size / 1e6:,.0f}", f"{peak / 1e6:.0f}"])

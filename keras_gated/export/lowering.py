@@ -47,11 +47,14 @@ class ExportedCall(PaddedCall):
         model, carry: See `PaddedCall`.
         twins: Our layers to run in place of stock ones, by the stock layer's id.
         onnx: Whether the graph is for ONNX, and so may hold its operators.
+        rnn_operator: Whether the RNN operator is among those. Its tanh loses the digits of values near 0.
     """
 
-    def __init__(self, model: keras.Model, carry: Carry | None, twins: dict[int, Any], onnx: bool) -> None:
+    def __init__(
+        self, model: keras.Model, carry: Carry | None, twins: dict[int, Any], onnx: bool, rnn_operator: bool
+    ) -> None:
         super().__init__(model, carry)
-        self.twins, self.onnx = twins, onnx
+        self.twins, self.onnx, self.rnn_operator = twins, onnx, rnn_operator
         self.routes: dict[Route, None] = {}
         self.vocabularies: dict[object, int] = {}
 
@@ -165,6 +168,8 @@ class ExportedCall(PaddedCall):
             halves = zip(parts, states, zero, strict=True)
             return [self._run(f"{name}/{p.name}", [p], x, [s], [z], mask, lengths)[0] for p, s, z in halves]
         obstacle = native.obstacle(parts[0]) if self.onnx else "a SavedModel uses TensorFlow's own operations"
+        if not (obstacle or self.rnn_operator) and native.OPERATORS[type(parts[0].cell)] == "RNN":
+            obstacle = "onnxruntime's RNN operator failed the check, as it does for very small states"
         if obstacle:
             self.routes[Route(name, "Loop", obstacle)] = None
             return loop()

@@ -10,66 +10,88 @@ import numpy as np
 import onnx
 import tensorflow as tf
 
+from keras_gated.export import destination
 from keras_gated.export.convolutions import rewrite_loops
+from keras_gated.export.features import Features
 from keras_gated.export.operators import load_session, to_onnx
+from keras_gated.export.precision import spell_out_last_sigmoids
 from keras_gated.export.report import Report
 from keras_gated.export.traced import Traced, for_inference, is_streaming
 from keras_gated.export.verify import Checker, Feed
-from serving.atomic import replacing
+from keras_gated.probes import MismatchError
 from serving.signature import Signature
 
 
 def export_onnx(
-    model: keras.Model, path: str | os.PathLike[str], *, streaming: bool | None = None, example: Any = None
+    model: keras.Model,
+    path: str | os.PathLike[str],
+    *,
+    streaming: bool | None = None,
+    example: Any = None,
+    features: Features = None,
 ) -> Report:
     """Write a model as one ONNX file with free batch and time axes, after checking it against Keras.
 
     Args:
         model: A built model, with our recurrent layers or stock ones.
-        path: The file to write. It is left as it was if the export fails.
+        path: The file to write. It may hold an earlier export, and is left as it was if this one fails.
         streaming: Make the recurrent states inputs and outputs. The default is to do so for stateful models.
         example: A typical batch, or `tf.TensorSpec`s. Needed only where the inputs' types cannot be
             read from the model, or random values are not valid inputs.
+        features: The names of the values on the input's last axis, in order, or a dict of such lists by
+            input. Files and DataFrames are then matched by name. The default is the columns of the
+            DataFrames that `Trainer` trained the model on.
     """
-    if Path(path).is_dir():
-        raise ValueError(f"{path} is a folder. Give the name of a file, such as model.onnx.")
     if hasattr(model, "write_onnx"):  # RAFT, which is no sequence model
+        if features:
+            raise ValueError("RAFT takes frames, which have no features to name. Leave `features` out.")
         return model.write_onnx(path)
     streaming = is_streaming(model, streaming)
-    with for_inference(model):
-        traced = Traced(model, example, streaming, onnx=True)
-        own, signature = traced.specs + traced.states, traced.signature
-        lengths = [tf.TensorSpec([None], tf.int32, t.lengths) for t in signature.inputs if t.lengths]
-        a, b = len(traced.specs), len(own)
-        proto = to_onnx(lambda *x: traced.call(x[:a], x[a:b], x[b:]), own + lengths)
-        proto = rewrite_loops(proto)
-        _declare(proto, signature)
-        session = load_session(proto)
-        names = [output.name for output in session.get_outputs()]
+    with for_inference(model), destination.publishing(path, destination.sequence_onnx) as draft:
+        traced = Traced(model, example, streaming, onnx=True, features=features)
+        try:
+            proto, signature, error = _convert(traced, example)
+        except MismatchError:
+            if not any(route.operator == "RNN" for route in traced.routes):
+                raise
+            traced = Traced(model, example, streaming, onnx=True, features=features, rnn_operator=False)
+            proto, signature, error = _convert(traced, example)
+        onnx.helper.set_model_props(proto, signature.to_metadata())
+        draft.write_bytes(proto.SerializeToString())
+    return Report(Path(path), signature, traced.routes, error)
 
-        def run(feed: Feed) -> Feed:
-            return dict(zip(names, session.run(None, feed), strict=True))
 
-        checker = Checker(traced, run, example)
-        checker.check()
-        if not checker.rows_are_independent():
+def _convert(traced: Traced, example: Any) -> tuple[onnx.ModelProto, Signature, float]:
+    """Return the checked graph, its signature with the batching that the check allows, and its error."""
+    own, signature = traced.specs + traced.states, traced.signature
+    lengths = [tf.TensorSpec([None], tf.int32, t.lengths) for t in signature.inputs if t.lengths]
+    a, b = len(traced.specs), len(own)
+    proto = rewrite_loops(to_onnx(lambda *x: traced.call(x[:a], x[a:b], x[b:]), own + lengths))
+    spell_out_last_sigmoids(proto.graph)
+    _declare(proto, signature)
+    session = load_session(proto)
+    names = [output.name for output in session.get_outputs()]
+
+    def run(feed: Feed) -> Feed:
+        return dict(zip(names, session.run(None, feed), strict=True))
+
+    checker = Checker(traced, run, example)
+    checker.check()
+    if not checker.rows_are_independent():
+        signature = dataclasses.replace(
+            signature, batching="single", reason="the model mixes the rows of a batch"
+        )
+    elif lengths:
+        try:
+            checker.check_padding()
+        except Exception as error:  # whatever went wrong, equal shapes are safe
             signature = dataclasses.replace(
-                signature, batching="single", reason="the model mixes the rows of a batch"
+                signature, batching="equal", reason=str(error).strip().splitlines()[0]
             )
-        elif lengths:
-            try:
-                checker.check_padding()
-            except Exception as error:  # whatever went wrong, equal shapes are safe
-                signature = dataclasses.replace(
-                    signature, batching="equal", reason=str(error).strip().splitlines()[0]
-                )
     if signature.batching != "padded":
         inputs = tuple(dataclasses.replace(t, lengths=None) for t in signature.inputs)
         signature = dataclasses.replace(signature, inputs=inputs)
-    onnx.helper.set_model_props(proto, signature.to_metadata())
-    with replacing(path) as draft:
-        draft.write_bytes(proto.SerializeToString())
-    return Report(Path(path), signature, traced.routes, checker.worst)
+    return proto, signature, checker.worst
 
 
 def _declare(proto: onnx.ModelProto, signature: Signature) -> None:

@@ -32,6 +32,7 @@ class Report:
             ("output", signature.outputs),
         ):
             lines += [f"  {title} {t.name}: {t.dtype} {(None, *t.shape)}" for t in tensors]
+        lines += [f"  features of {t.name}: {', '.join(t.features)}" for t in signature.inputs if t.features]
         lines += [f"  layer {route}" for route in self.routes]
         if signature.reason:
             content = "one record" if signature.batching == "single" else "equal shapes"

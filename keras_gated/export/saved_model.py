@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_gated.export import destination
 from keras_gated.export.report import Report
 from keras_gated.export.traced import Traced, for_inference, is_streaming
 from keras_gated.export.verify import Checker, Feed
-from serving.atomic import replacing
 
 
 def export_saved_model(
@@ -28,9 +28,8 @@ def export_saved_model(
     """
     if hasattr(model, "write_saved_model"):  # RAFT, which is no sequence model
         return model.write_saved_model(path)
-    require_replaceable(path)
     streaming = is_streaming(model, streaming)
-    with for_inference(model), replacing(path) as draft:
+    with for_inference(model), destination.publishing(path, destination.saved_model) as draft:
         traced = Traced(model, example, streaming, onnx=False)
         tf.saved_model.save(*_module(traced, draft))
         loaded = tf.saved_model.load(str(draft))
@@ -43,13 +42,6 @@ def export_saved_model(
         checker = Checker(traced, run, example)
         checker.check()
     return Report(Path(path), traced.signature, traced.routes, checker.worst)
-
-
-def require_replaceable(path: str | os.PathLike[str]) -> None:
-    """Refuse a path that holds anything but an earlier SavedModel."""
-    folder, contents = Path(path), {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
-    if folder.exists() and not (folder.is_dir() and {p.name for p in folder.iterdir()} <= contents):
-        raise ValueError(f"{path} holds other files, which the export would replace. Choose a new folder.")
 
 
 def _module(traced: Traced, folder: Path) -> tuple[tf.Module, str, Any]:

@@ -9,7 +9,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_gated import private, probes
+from keras_gated import feature_names, private, probes
+from keras_gated.export.features import Features, with_features
 from keras_gated.export.lowering import ExportedCall
 from keras_gated.scan.fast import portable
 from keras_gated.tensors import dimensions
@@ -25,7 +26,10 @@ from serving.signature import Signature, State, Tensor
 
 @contextlib.contextmanager
 def for_inference(model: keras.Model) -> Iterator[None]:
-    """Make a model stateless, portable and free of half precision, which CPU runtimes lack or emulate."""
+    """Make a model stateless, portable and free of half precision, which CPU runtimes lack or emulate.
+
+    It runs on the CPU, as a GPU's float32 products may keep only 10 bits (TF32) and so fail the check.
+    """
     layers = private.all_layers(model)
     changes: list[tuple[Any, str, Any]] = [(k, "stateful", False) for k in layers if isinstance(k, RECURRENT)]
     changes += [(k, "unroll", False) for k in layers if isinstance(k, keras.layers.RNN)]
@@ -34,7 +38,7 @@ def for_inference(model: keras.Model) -> Iterator[None]:
     changes += [(k, "call", functools.partial(time_distributed, k)) for k in distributed]
     single = keras.DTypePolicy("float32")
     changes += [private.policy_change(k, single) for k in layers if k.dtype_policy.name.startswith("mixed")]
-    with overridden(changes), portable():
+    with overridden(changes), portable(), tf.device("CPU"):
         yield
 
 
@@ -48,8 +52,17 @@ class Traced:
         routes: How each recurrent layer runs.
     """
 
-    def __init__(self, model: keras.Model, example: Any, streaming: bool, onnx: bool) -> None:
+    def __init__(
+        self,
+        model: keras.Model,
+        example: Any,
+        streaming: bool,
+        onnx: bool,
+        features: Features = None,
+        rnn_operator: bool = True,
+    ) -> None:
         self.model, self.streaming, self.onnx = model, streaming, onnx
+        self._rnn_operator = rnn_operator
         self.input_structure = probes.input_specs(model, example)
         self._twins: dict[int, Any] = {}
         self.specs = keras.tree.flatten(self.input_structure)
@@ -66,7 +79,7 @@ class Traced:
             tf.TensorSpec([None, None, *spec.shape[2:]] if timed else spec.shape, spec.dtype, name)
             for spec, timed, name in zip(self.specs, self.timed, self._input_names, strict=True)
         ]
-        self._describe()
+        self.signature = with_features(self._describe(), features, feature_names.recall(model))
 
     def _unique(self, names: Sequence[str], default: str) -> list[str]:
         """Names that no other input or output has. Keras's automatic ones become `default`."""
@@ -99,7 +112,7 @@ class Traced:
         return self.model(self._nested(inputs))
 
     def _new_call(self, carry: Carry | None = None) -> ExportedCall:
-        return ExportedCall(self.model, carry, self._twins, self.onnx)
+        return ExportedCall(self.model, carry, self._twins, self.onnx, self._rnn_operator)
 
     def _nested(self, flat: Sequence[Any]) -> Any:
         return keras.tree.pack_sequence_as(self.input_structure, flat)
@@ -129,7 +142,7 @@ class Traced:
             return False
         return True
 
-    def _describe(self) -> None:
+    def _describe(self) -> Signature:
         clocks = [Clock(None) if timed else None for timed in self.timed]
         carry = Carry() if self.streaming else None
         call, inputs, outputs = rehearse(lambda: self._new_call(carry), self._nested(self.specs), clocks)
@@ -181,7 +194,7 @@ class Traced:
                 State(name, output, slot.value.dtype.name, tuple(slot.value.shape[1:]), slot.is_flag)
             )
         self.states = [tf.TensorSpec([None, *s.shape], s.dtype, s.name) for s in states]
-        self.signature = Signature(
+        return Signature(
             inputs=tuple(own),
             outputs=tuple(
                 record(name, tensor) for name, tensor in zip(self._output_names, flat, strict=True)

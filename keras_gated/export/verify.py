@@ -34,6 +34,8 @@ class Checker:
         given = [] if example is None else keras.tree.flatten(example)
         self._example = [] if any(hasattr(x, "name") for x in given) else [np.asarray(x) for x in given]
         self.batches = list(self._batches())
+        results = [self.expected(batch) for batch in self.batches]
+        self._scales = [max(map(probes.scale_of, outputs)) for outputs in zip(*results, strict=True)]
 
     def _batches(self) -> Iterator[list[np.ndarray]]:
         model, specs = self.traced.model, self.traced.specs
@@ -83,7 +85,7 @@ class Checker:
         }
 
     def _same(self, actual: Any, expected: Any, what: str) -> None:
-        self.worst = max(self.worst, check_same(actual, expected, self.tolerance, what))
+        self.worst = max(self.worst, check_same(actual, expected, self.tolerance, what, self._scales))
 
     def check(self) -> None:
         """Compare whole batches, and for a streaming export, the same batches in chunks."""
@@ -115,7 +117,7 @@ class Checker:
             for row in range(len(batch[0])):
                 rows = slice(row, row + 1)
                 own = [y[rows] if y.ndim else y for y in together]
-                check_same(own, self.expected([x[rows] for x in batch]), self.tolerance, "")
+                check_same(own, self.expected([x[rows] for x in batch]), self.tolerance, "", self._scales)
         except MismatchError:
             return False
         return True

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from keras_gated import arguments
-from keras_gated.layers.rnn import mask_of, step_mask
+from keras_gated.layers.rnn import mask_of, own_config, step_mask
 
 
 @keras.saving.register_keras_serializable("keras_gated")
@@ -14,12 +14,15 @@ class Bidirectional(keras.layers.Bidirectional):
     """`keras.layers.Bidirectional`, with a mask that reaches both directions and the next layer.
 
     Args:
-        stock_masking: See `RNN`.
+        stock_masking, feature_names: See `RNN`.
     """
 
-    def __init__(self, layer: Any, *args: Any, stock_masking: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, layer: Any, *args: Any, stock_masking: bool = False, feature_names: Any = None, **kwargs: Any
+    ) -> None:
         super().__init__(layer, *args, **kwargs)
         self.stock_masking = arguments.flag("stock_masking", stock_masking)
+        self.__dict__["feature_names"] = feature_names  # not for Keras to track
         self.supports_masking = True
 
     def call(
@@ -38,4 +41,4 @@ class Bidirectional(keras.layers.Bidirectional):
         return masks if len(masks) > 1 else masks[0]
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | ({"stock_masking": True} if self.stock_masking else {})
+        return super().get_config() | own_config(self)

@@ -32,6 +32,11 @@ def mask_of(layer: Any, sequences: tf.Tensor, initial_state: Any, mask: Any) -> 
     return step_mask(mask)
 
 
+def own_config(layer: Any) -> dict[str, Any]:
+    """The arguments that stock Keras's layers lack. A config leaves them out while they are not used."""
+    return {name: value for name in ("stock_masking", "feature_names") if (value := getattr(layer, name))}
+
+
 @keras.saving.register_keras_serializable("keras_gated")
 class RNN(keras.layers.RNN):
     """Runs a cell over a sequence. Takes the arguments of `keras.layers.RNN`.
@@ -42,11 +47,15 @@ class RNN(keras.layers.RNN):
     Args:
         stock_masking: Lose the mask where stock Keras does: after this layer, and when it is called with
             an initial state. `convert` sets this, to keep a trained model's results.
+        feature_names: Where `Trainer` keeps the columns of the DataFrames that the model was trained on.
     """
 
-    def __init__(self, cell: Any, *args: Any, stock_masking: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, cell: Any, *args: Any, stock_masking: bool = False, feature_names: Any = None, **kwargs: Any
+    ) -> None:
         super().__init__(cell, *args, **kwargs)
         self.stock_masking = arguments.flag("stock_masking", stock_masking)
+        self.__dict__["feature_names"] = feature_names  # not for Keras to track
         self.supports_masking = True
         self.native = isinstance(self.cell, Cell)
         self.started: foreign.Flag | None = None
@@ -212,7 +221,7 @@ class RNN(keras.layers.RNN):
         return (output, *(states if self.native else foreign.nested(self, states)))
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | ({"stock_masking": True} if self.stock_masking else {})
+        return super().get_config() | own_config(self)
 
 
 def reset_states(model: keras.Layer) -> None:

@@ -15,14 +15,13 @@ import onnx
 import onnx.inliner
 import tensorflow as tf
 
-from keras_gated.export import convolutions
+from keras_gated.export import convolutions, destination
 from keras_gated.export.convolutions import DOMAIN
 from keras_gated.export.operators import OPSET, load_session, to_onnx
 from keras_gated.export.traced import for_inference
 from keras_gated.raft import native
 from keras_gated.raft.sizes import SIZES
 from keras_gated.raft.verify import FlowReport, check
-from serving.atomic import replacing
 from serving.flow.signature import FlowSignature
 
 _GRAPH = """
@@ -62,11 +61,10 @@ raft (
 
 def write(model: Any, path: str | os.PathLike[str]) -> FlowReport:
     """Convert a RAFT, check the result against Keras, and write it."""
-    with for_inference(model):
+    with for_inference(model), destination.publishing(path, destination.flow_onnx) as draft:
         proto = _convert(model)
         session = load_session(proto)
         error = check(model, lambda feed: session.run(["flow"], feed)[0], "The ONNX file")
-    with replacing(path) as draft:
         draft.write_bytes(proto.SerializeToString())
     return FlowReport(Path(path), model.size, error)
 

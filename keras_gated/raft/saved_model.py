@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_gated.export.saved_model import require_replaceable
+from keras_gated.export import destination
 from keras_gated.export.traced import for_inference
 from keras_gated.raft.verify import Feed, FlowReport, check
-from serving.atomic import replacing
 from serving.flow.signature import MIN_SIDE, FlowSignature
 
 
@@ -21,8 +20,7 @@ def write(model: Any, path: str | os.PathLike[str]) -> FlowReport:
     optional, and return the flow. The signature "serving_default" takes `frame1`, `frame2` and
     `iterations`, "warm_start" takes `initial_flow` too, and both give `flow`.
     """
-    require_replaceable(path)
-    with for_inference(model), replacing(path) as draft:
+    with for_inference(model), destination.publishing(path, destination.saved_model) as draft:
         module, signatures = _module(model)
         tf.saved_model.save(module, str(draft), signatures)
         loaded = tf.saved_model.load(str(draft))

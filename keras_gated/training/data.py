@@ -4,13 +4,14 @@ import itertools
 import operator
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import private
+from keras_gated import feature_names, private
 from keras_gated.scan import nests
 from keras_gated.training.records import Column, plan_batches
 from keras_gated.training.survey import Surveyor
@@ -46,12 +47,14 @@ class Data:
         layout: The form of the batches.
         batches: How many an epoch has, or None if that is not known.
         records: How many records there are, or None for a dataset.
+        features: The columns of each flat input that was given as DataFrames.
     """
 
     def __init__(
         self, survey: Surveyor, x: Any, y: Any, weight: Any, batch_size: int, windowed: bool
     ) -> None:
         self._size = batch_size
+        self.features: dict[int, Sequence[str]] = {}
         self._dataset = x if isinstance(x, tf.data.Dataset) else None
         if self._dataset is not None:
             if y is not None or weight is not None:
@@ -63,6 +66,7 @@ class Data:
             specs = nests.each(lambda s: tf.TensorSpec([None, *s.shape[1:]], s.dtype), given)
         else:
             self._columns = given = _columns(survey.model, x, y, weight)
+            self.features = {i: c.features for i, c in enumerate(tf.nest.flatten(given[0])) if c.features}
             ragged = [column.is_ragged for column in tf.nest.flatten(given[0])]
             specs = nests.each(lambda column: column.spec, given)
         timed, sources, unsafe, carried = survey(specs[0], ragged, windowed, specs[2] is not None)
@@ -128,6 +132,12 @@ class Data:
             next(self.epoch(None), None)
 
 
+@dataclass(eq=False)
+class _Given:
+    values: Any
+    name: str
+
+
 def _columns(model: keras.Model, x: Any, y: Any, weight: Any) -> tuple[Any, Any, Any]:
     """Nest the data as the model's inputs and outputs are, with a `Column` for each."""
     declared = private.declared_inputs(model)
@@ -141,7 +151,7 @@ def _columns(model: keras.Model, x: Any, y: Any, weight: Any) -> tuple[Any, Any,
         several = isinstance(values, tuple) and expected != 1
         if several or (isinstance(values, list) and 1 < expected == len(values)):
             return tuple(split(value, f"{name}[{i}]", 1) for i, value in enumerate(values))
-        return None if values is None else Column(values, name, model.variable_dtype)
+        return None if values is None else _Given(values, name)
 
     def in_output_order(values: Any) -> Any:
         by_name = isinstance(values, dict) and not returns_dict and values.keys() == set(names)
@@ -153,6 +163,9 @@ def _columns(model: keras.Model, x: Any, y: Any, weight: Any) -> tuple[Any, Any,
         split(in_output_order(y), "y", outputs),
         split(in_output_order(weight), "sample_weight", outputs),
     )
+    known = feature_names.recall(model)
+    features = {given: known.get(index, ()) for index, given in enumerate(nests.flatten(parts[0]))}
+    parts = nests.each(lambda g: Column(g.values, g.name, model.variable_dtype, features.get(g, ())), parts)
     first, *others = nests.flatten(parts)
     if declared and len(nests.flatten(parts[0])) != inputs:
         raise ValueError(

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from serving import dataframes
+
 
 class Column:
     """One input, target or weight of every record.
@@ -13,10 +15,12 @@ class Column:
     Attributes:
         shapes: Each record's shape, as the rows of an array.
         spec: That of a batch. An axis is free where records differ.
+        features: If the records are DataFrames, their columns: those given, or else the first record's.
     """
 
-    def __init__(self, values: Any, name: str, floats: str) -> None:
+    def __init__(self, values: Any, name: str, floats: str, features: Sequence[str] = ()) -> None:
         self.name = name
+        values, self.features = _by_name(values, name, features)
         if isinstance(values, tf.RaggedTensor):
             values = [row.to_tensor() if isinstance(row, tf.RaggedTensor) else row for row in values]
         if hasattr(values, "shape") and np.asarray(values).dtype != object:
@@ -66,6 +70,25 @@ class Column:
         for row, record in zip(batch, records, strict=True):
             row[: len(self._rows[record])] = self._rows[record]
         return batch
+
+
+def _by_name(values: Any, name: str, features: Sequence[str]) -> tuple[Any, Sequence[str]]:
+    """Turn DataFrames into arrays with their columns in one order, and return that order."""
+    is_whole = hasattr(values, "shape")
+    records = [values] if is_whole else values if isinstance(values, tf.RaggedTensor) else list(values)
+    found = [dataframes.column_names(record) for record in records] if isinstance(records, list) else []
+    if not any(found):
+        return values if is_whole else records, ()
+    first = next(filter(None, found))
+    order, arrays = features or first, []
+    for index, (record, names) in enumerate(zip(records, found, strict=True)):
+        try:
+            if names and not features and len(names) > len(first):
+                raise ValueError(f"It has the columns {names}, but the first has {first}.")
+            arrays.append(dataframes.select(record, order) if names else record)
+        except ValueError as error:
+            raise ValueError(f"Record {index} of {name}: {error} Rename them, or pass arrays.") from None
+    return arrays[0] if is_whole else arrays, order
 
 
 def plan_batches(

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_gated import arguments
+from keras_gated import arguments, feature_names
 from keras_gated.training.checkpoint import Checkpoint, Progress
 from keras_gated.training.data import Data
 from keras_gated.training.step import Step
@@ -67,6 +67,7 @@ class Trainer:
         Args:
             x: A list of arrays of any lengths, an array, or for several inputs a tuple or dict of those.
                 Or a `tf.data.Dataset` of batches `(x, y)` or `(x, y, sample_weight)`, which may be ragged.
+                DataFrames, with a row a step, are matched by their columns' names, which an export stores.
             y: A target for each sequence or each step, in the same forms.
             sample_weight: A weight for each sequence or each step.
             epochs: The epoch to stop after, counting those in `checkpoint`.
@@ -89,6 +90,7 @@ class Trainer:
         for name, value in (("steps_per_epoch", steps_per_epoch), ("checkpoint_every", checkpoint_every)):
             arguments.count(name, 1 if value is None else value)
         data, step = self._prepare((x, y, sample_weight), batch_size, window, training=True)
+        feature_names.remember(model, data.features)
         if data.is_endless and steps_per_epoch is None:
             raise ValueError("The dataset never ends. Pass `steps_per_epoch`.")
         held_out = (

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import private, probes
+from keras_gated import feature_names, private, probes
 from keras_gated.scan.fast import portable
 from keras_gated.timeline.intercept import overridden
 from keras_gated.timeline.padded import RECURRENT
@@ -52,6 +52,7 @@ def convert(model: keras.Model, *, example: Any = None) -> keras.Model:
             keras.tree.flatten(source.states or []), keras.tree.flatten(target.states or []), strict=True
         ):
             b.assign(a.numpy())
+    feature_names.remember(converted, dict(feature_names.recall(model)))
     _check(model, converted, specs, example)
     return converted
 
@@ -72,7 +73,7 @@ def _check(model: keras.Model, converted: keras.Model, specs: Any, example: Any)
     )
     recurrent = [k for m in (model, converted) for k in private.all_layers(m) if isinstance(k, RECURRENT)]
     inputs = keras.tree.map_structure(tf.convert_to_tensor, inputs)
-    with overridden((k, "stateful", False) for k in recurrent), portable():
+    with overridden((k, "stateful", False) for k in recurrent), portable(), tf.device("CPU"):
         actual, expected = (tf.function(m, autograph=False)(inputs) for m in (converted, model))
     probes.check_same(
         actual, expected, probes.tolerance(model), "The converted model differs from the original"

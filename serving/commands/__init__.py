@@ -8,6 +8,10 @@ def exit_code(program: str, arguments: argparse.Namespace, *mistakes: type[Excep
     """Call `arguments.run`. An error of one of the kinds in `mistakes` becomes a line of text."""
     try:
         arguments.run(arguments)
+    except MemoryError as error:
+        cause = f" {error}." if str(error) else ""
+        print(f"{program}: There is not enough memory.{cause} Free some, and run it again.", file=sys.stderr)
+        return 1
     except mistakes as error:
         print(f"{program}: {error}", file=sys.stderr)
         return 1

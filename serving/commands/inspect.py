@@ -34,6 +34,8 @@ def run(arguments: argparse.Namespace) -> None:
         for tensor in tensors:
             tokens = f", tokens 0 to {tensor.vocabulary - 1}" if tensor.vocabulary else ""
             print(f"  {tensor.name}: {tensor.dtype} {describe_shape(tensor)}{tokens}")
+            if tensor.features:
+                print(f"    features: {', '.join(tensor.features)}")
     print(f"Streaming: {'yes' if states else 'no'}")
     print(
         f"Batching: {BATCHING[signature.batching]}" + (f" ({signature.reason})" if signature.reason else "")

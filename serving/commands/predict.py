@@ -3,11 +3,13 @@
 import argparse
 import sys
 import time
+from dataclasses import fields
 
 from serving.commands import positive
 
 EXAMPLE = """gated-serving predict model.onnx input.parquet -o output.parquet
   gated-serving predict model.onnx log.csv -o out.csv --id-column device --time-column at --features x,y,z
+  gated-serving predict model.onnx series.csv -o out.csv --window 24 --stride 6
 
 After an interruption, the same command resumes."""
 
@@ -23,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("-q", "--quiet", action="store_true", help="print no progress bar or summary")
     add = parser.add_argument_group("columns").add_argument
-    add("--id-column", metavar="NAME", help="names each sequence (default: id)")
+    add("--id-column", metavar="NAME", help="names each sequence (default: id; '' for one series)")
     add("--time-column", metavar="NAME", help="orders the steps of a long table (default: time)")
     add(
         "--features",
@@ -31,12 +33,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[INPUT=]A,B,C",
-        help="the columns to feed, in the model's order; once for each input (default: all that fit)",
+        help="the columns to feed, in the model's order; once for each input (default: the export's)",
     )
     add("--decimal", choices=["point", "comma"], help="the decimal mark, where the numbers do not show it")
     add(
         "--dates", choices=["day-first", "month-first"], help="how to read 01/02/2024, where no date shows it"
     )
+    add(
+        "--time-format",
+        metavar="FORMAT",
+        help="the times' format, such as '%%d.%%m.%%Y %%H:%%M', or number (default: the one that fits)",
+    )
+    add = parser.add_argument_group("sliding windows").add_argument
+    add("--window", type=positive, metavar="N", help="score every run of N steps, and give its end time")
+    add("--stride", type=positive, metavar="M", help="the steps from one window to the next (default: 1)")
     add = parser.add_argument_group("computing").add_argument
     add("--threads", type=positive, metavar="N", help="cores to use (default: all)")
     add("--scheduler", metavar="ADDRESS", help="run the model on the workers of this Dask scheduler")
@@ -53,9 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.model,
         arguments.input,
         arguments.output,
-        ReadOptions(
-            arguments.id_column, arguments.time_column, arguments.features, arguments.decimal, arguments.dates
-        ),
+        ReadOptions(**{field.name: getattr(arguments, field.name) for field in fields(ReadOptions)}),
         rejects=arguments.rejects,
         spreadsheet=arguments.spreadsheet,
         scheduler=arguments.scheduler,
@@ -66,6 +74,7 @@ def run(arguments: argparse.Namespace) -> None:
     lines = []
     if not arguments.quiet:
         lines += [f"Input {name!r} read {', '.join(columns)}." for name, columns in report.features.items()]
+        lines += report.notes
         lines.append(
             f"Wrote {report.written:,} records to {arguments.output} in {time.perf_counter() - start:.1f} s."
         )

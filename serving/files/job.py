@@ -4,24 +4,25 @@ import os
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import pyarrow as pa
 from tqdm import tqdm
 
 from serving.atomic import replacing
 from serving.engine import Engine
 from serving.errors import ServingError
-from serving.files import job_folder, nested, runners, shards
+from serving.files import job_folder, runners, shards
+from serving.files.books import Books
 from serving.files.job_folder import JobFolder
+from serving.files.labels import spell
 from serving.files.readers import open_source
 from serving.files.shards import Shard
 from serving.files.source import ReadOptions, list_files
 from serving.files.writers import choose_writer
 from serving.model import Model
+from serving.records import Record
 
 StrPath = str | os.PathLike[str]
 
@@ -36,6 +37,7 @@ class JobReport:
         rejected: Records in the rejects file.
         resumed: Records whose results were taken from an interrupted run.
         outdated: Shards of an interrupted run that went unused, as the model, input or options changed.
+        notes: What was made of the file, such as the format of its times.
     """
 
     features: dict[str, Sequence[str]]
@@ -43,6 +45,7 @@ class JobReport:
     rejected: int = 0
     resumed: int = 0
     outdated: int = 0
+    notes: list[str] = field(default_factory=list)
 
 
 def predict_file(
@@ -58,7 +61,7 @@ def predict_file(
     shard_size: int = shards.SHARD_RECORDS,
     progress: bool = False,
 ) -> JobReport:
-    """Write the model's result for each sequence of a file, in order and with its id.
+    """Write the model's result for each sequence of a file, or each window, in order and with its id.
 
     The output appears whole or not at all. After an interruption, the same call resumes.
 
@@ -76,89 +79,89 @@ def predict_file(
         progress: Show a progress bar.
     """
     source, targets = Path(source), [Path(path).resolve() for path in (output, rejects) if path is not None]
-    _check_targets(targets, [Path(model), source])
+    stamps = _stamps(source)
+    _check_targets(targets, [Path(model), source, *(file for file, *_ in stamps)])
     engine = Engine(Model(model, threads))
     inputs, outputs = engine.signature.inputs, engine.signature.outputs
     writer = choose_writer(Path(output), outputs, spreadsheet)
     rejects_writer = None if rejects is None else choose_writer(Path(rejects), (), spreadsheet)
-    stamps = _stamps(source)
-    opened = open_source(source, inputs, options or ReadOptions())
-    report = JobReport({tensor.name: names for tensor, names in zip(inputs, opened.features, strict=False)})
-    schema = _schema(opened.id_field, {tensor.name: nested.arrow_type(tensor) for tensor in outputs})
-    rejects_schema = _schema(opened.id_field, {"place": pa.string(), "cause": pa.string()})
 
     with job_folder.claim(targets[0]) as folder:
-        drafts = [folder.scratch / name for name in ("output", "rejects")]
+        drafts = [folder.scratch / name for name in ("output", "rejects")][: len(targets)]
         with ExitStack() as stack:
+            opened = open_source(source, inputs, options or ReadOptions(), folder.scratch)
+            stack.enter_context(closing(opened.records))  # type: ignore[type-var]
+            features = {tensor.name: names for tensor, names in zip(inputs, opened.features, strict=False)}
+            report, books = JobReport(features, notes=opened.notes), Books(opened, outputs)
             runner = stack.enter_context(
                 runners.cluster(engine.model, scheduler) if scheduler else runners.local(engine)
             )
-            write = stack.enter_context(writer(drafts[0], schema, outputs))
-            reject = rejects_writer and stack.enter_context(rejects_writer(drafts[1], rejects_schema, ()))
+            write = stack.enter_context(writer(drafts[0], books.schema, outputs))
+            reject = rejects_writer and stack.enter_context(
+                rejects_writer(drafts[1], books.rejects_schema, ())
+            )
             bar = stack.enter_context(tqdm(total=opened.total, unit=" records", disable=not progress))
-            pending = shards.cut(engine.signature, opened.items, shard_size, strict=reject is None)
-            for shard, results in _finish(pending, runner, folder, engine.model.fingerprint, report):
-                good, bad = shards.settle(shard, results)
-                if bad:
+            pending = shards.cut(engine.signature, books.read(), shard_size, strict=reject is None)
+            for shard in _finish(pending, runner, folder, engine.model.fingerprint, report):
+                table = books.results(shard.records)
+                if shard.is_new:
+                    folder.save(shard.digest, shard.fed, table.drop_columns(books.keys))
+                if bad := [record for record in shard.records if record.fault]:
                     if reject is None:
-                        raise shards.refusal(bad[0])
-                    reject(pa.table(list(zip(*bad, strict=True)), schema=rejects_schema))
-                if good:
-                    ids = pa.array(good, opened.id_field.type)
-                    write(pa.table([ids, *results.columns], schema=schema))
-                report.written, report.rejected = report.written + len(good), report.rejected + len(bad)
-                bar.update(len(shard.labels))
+                        raise _refusal(bad[0])
+                    reject(books.rejects(bad))
+                if table.num_rows:
+                    write(table)
+                bar.update(len(shard.records))
         if _stamps(source) != stamps:
             raise ServingError(f"{source} changed while it was being read. Run the command again.")
-        if not report.written + report.rejected:
-            raise ServingError(f"{source} holds no records, so {output} was not written.")
-        for draft, target in reversed(list(zip(drafts, targets, strict=False))):
-            _publish(draft, target)
+        books.check(source)
+        report.written, report.rejected = books.written, books.rejected
+        _publish(drafts, targets)
     return report
 
 
 def _finish(
     pending: Iterable[Shard], runner: runners.Runner, folder: JobFolder, fingerprint: str, report: JobReport
-) -> Iterator[tuple[Shard, pa.Table]]:
-    """Yield each shard with its results, in order: saved ones, or new ones once they are saved."""
-    begun: deque[tuple[Shard, Callable[[], pa.Table]]] = deque()
+) -> Iterator[Shard]:
+    """Yield each shard in order, once its records have their outputs, saved or new, or their faults."""
+    begun: deque[tuple[Shard, Callable[[], object]]] = deque()
     unused = set(folder.inherited)
 
-    def wait_and_save(wait: Callable[[], pa.Table], digest: str) -> pa.Table:
-        folder.save(digest, results := wait())
-        return results
-
-    def drain(keep: int) -> Iterator[tuple[Shard, pa.Table]]:
+    def drain(keep: int) -> Iterator[Shard]:
         while len(begun) > keep:
             shard, wait = begun.popleft()
-            yield shard, wait()
+            wait()
+            yield shard
 
     for shard in pending:
-        digest = shard.digest(fingerprint)
-        unused.discard(digest)
-        if (saved := folder.load(digest)) is None:
-            begun.append((shard, partial(wait_and_save, runner.start(shard.records), digest)))
-        else:
-            report.resumed += saved.num_rows
-            begun.append((shard, saved.slice))
-        shard.records = []
+        shard.sign(fingerprint)
+        unused.discard(shard.digest)
+        restored = folder.restore(shard.digest, shard.fed)
+        report.resumed += restored
+        todo = [record for record in shard.fed if not record.outputs] if restored else shard.fed
+        shard.is_new = bool(todo)
+        begun.append((shard, runner.start(todo) if todo else lambda: None))
         yield from drain(runner.depth())
     yield from drain(0)
     report.outdated = len(unused)
 
 
-def _schema(id_field: pa.Field, columns: dict[str, pa.DataType]) -> pa.Schema:
-    renamed = [(f"{name}_output" if name == id_field.name else name, kind) for name, kind in columns.items()]
-    return pa.schema([(id_field.name, id_field.type), *renamed])
+def _refusal(record: Record) -> ServingError:
+    named = "" if record.id is None else f" (id {spell(record.id)!r:.80})"
+    remedy = "To set bad records aside, add --rejects bad.jsonl."
+    return ServingError(f"{record.place}{named}: {record.fault} ({remedy})")
 
 
 def _check_targets(targets: Sequence[Path], sources: Sequence[Path]) -> None:
     if len(set(targets)) < len(targets):
         raise ServingError("The output and the rejects file are the same. Choose two names.")
+    # A folder's files may lie in other folders, behind links.
+    inside = {*sources, *(file.parent for file in sources[2:] if sources[1].is_dir())}
     for target in targets:
         if target.is_dir():
             raise ServingError(f"{target} is a folder. Give the name of a file to write.")
-        for source in sources:
+        for source in inside:
             if target.is_relative_to(source.resolve()):
                 raise ServingError(f"Writing {target} would change the input {source}. Write elsewhere.")
 
@@ -167,14 +170,16 @@ def _stamps(source: Path) -> list[tuple[Path, int, int]]:
     return [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in list_files(source)]
 
 
-def _publish(draft: Path, target: Path) -> None:
-    """Replace the target only with bytes that are on the disk, and keep who may read it."""
-    with draft.open("rb+") as file:
-        os.fsync(file.fileno())
-    if target.exists():
-        shutil.copymode(target, draft)
-    try:
-        draft.replace(target)
-    except OSError:  # the rejects file may go to another disk, or to a new folder
-        with replacing(target) as staged:
-            shutil.copy(draft, staged)
+def _publish(drafts: Sequence[Path], targets: Sequence[Path]) -> None:
+    """Replace the targets only once all the bytes are on the disk, and keep who may read them."""
+    for draft, target in zip(drafts, targets, strict=True):
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+    for draft, target in reversed(list(zip(drafts, targets, strict=True))):
+        try:
+            draft.replace(target)
+        except OSError:  # the rejects file may go to another disk, or to a new folder
+            with replacing(target) as staged:
+                shutil.copy(draft, staged)

@@ -6,14 +6,16 @@ result is reused only for the very same work, whatever became of the files and o
 
 import json
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import filelock
 import pyarrow as pa
 
 from serving.errors import ServingError
+from serving.files import nested
+from serving.records import Record
 
 FORMAT = 1
 
@@ -41,21 +43,32 @@ class JobFolder:
         (self.scratch / "job.json").replace(manifest)
         self.inherited = {file.stem for file in self.shards.glob("*.arrow")}
 
-    def load(self, digest: str) -> pa.Table | None:
-        """Return a shard that an earlier run saved, unless it is missing or damaged."""
-        if digest in self.inherited:
-            with (
-                suppress(OSError, pa.ArrowException),
-                pa.OSFile(str(self.shards / f"{digest}.arrow")) as file,
-            ):
-                return pa.ipc.open_file(file).read_all()
-        return None
+    def restore(self, digest: str, records: Sequence[Record]) -> int:
+        """Give the records of a digest the outputs that an earlier run saved. Return how many got them.
 
-    def save(self, digest: str, results: pa.Table) -> None:
-        """Keep a shard's results, whole or not at all."""
+        A record that had none is left to run again, so that a fault is never taken on trust.
+        """
+        if digest not in self.inherited:
+            return 0
+        try:
+            with pa.OSFile(str(self.shards / f"{digest}.arrow")) as file:
+                table = pa.ipc.open_file(file).read_all()
+            without = json.loads(table.schema.metadata[b"failures"])
+            rows = zip(*(nested.to_rows(column.combine_chunks()) for column in table.columns), strict=True)
+            saved = list(zip([r for i, r in enumerate(records) if str(i) not in without], rows, strict=True))
+        except (OSError, ValueError, KeyError, TypeError):  # it is damaged
+            return 0
+        for record, outputs in saved:
+            record.outputs = outputs
+        return len(saved)
+
+    def save(self, digest: str, records: Sequence[Record], outputs: pa.Table) -> None:
+        """Keep the outputs of the records of a digest, whole or not at all."""
+        without = {index: record.fault for index, record in enumerate(records) if record.fault}
+        outputs = outputs.replace_schema_metadata({"failures": json.dumps(without)})
         draft = self.scratch / f"{digest}.arrow"
-        with pa.OSFile(str(draft), "wb") as file, pa.ipc.new_file(file, results.schema) as writer:
-            writer.write_table(results)
+        with pa.OSFile(str(draft), "wb") as file, pa.ipc.new_file(file, outputs.schema) as writer:
+            writer.write_table(outputs)
         draft.replace(self.shards / draft.name)
 
 

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,34 +11,39 @@ import pyarrow as pa
 
 from serving import jsonio
 from serving.errors import RecordError, ServingError
-from serving.files.source import POSITIONS, Item, ReadOptions, Source, choose_features, find_column, find_id
+from serving.files.columns import choose_features, fill, find_id
+from serving.files.source import POSITIONS, ReadOptions, Source, open_bytes
+from serving.names import canonical, find_column
+from serving.records import Record
 from serving.signature import Tensor
 
 MAX_LINE = 2**28
+# The keys are learned from the first lines, up to this many lines or characters, so that one bad line
+# cannot hide a key.
+FIRST_LINES, FIRST_CHARACTERS = 100, 2**20
 
 
-def read(path: Path, inputs: Sequence[Tensor], options: ReadOptions) -> Source:
-    """Open a file. Its first valid line decides which keys are the id and the features."""
-    first: Any = next((row for _, _, row in _lines(path) if isinstance(row, dict | list)), [])
-    id_name, features = None, []
-    if isinstance(first, dict):
-        id_name = find_id(list(first), options)
-        lists = [key for key, value in first.items() if isinstance(value, list)]
-        features = choose_features(inputs, list(first), lists, options)
-    elif first and (len(inputs) > 1 or options.id_column or options.features):
+def read(path: Path, inputs: Sequence[Tensor], options: ReadOptions, scratch: Path) -> Source:
+    """Open a file. Its first lines decide which keys are the id and the features."""
+    kind, keys, lists = _first_keys(path, len(inputs[0].shape))
+    id_name, features, rows = None, [], 0
+    if kind is dict:
+        id_name = find_id(keys, options)
+        features = choose_features(inputs, keys, lists, options)
+    elif kind and (len(inputs) > 1 or options.id_column or options.features):
         raise ServingError("Its lines are bare arrays, with no names. Write each line as an object.")
 
-    def items() -> Iterator[Item]:
-        for position, (number, line, row) in enumerate(_lines(path)):
-            place = f"{path.name}, line {number}"
-            key: str | int | None = None if id_name else position
+    def records() -> Iterator[Record]:
+        nonlocal rows
+        for rows, (number, line, row) in enumerate(_lines(path), 1):
+            record = Record(id=None if id_name else rows - 1, place=f"{path.name}, line {number}")
             try:
                 if isinstance(row, RecordError):
                     raise row
-                if type(row) is not type(first):
-                    raise RecordError(f"expected a JSON {'object' if features else 'array'} like the first.")
+                if type(row) is not kind:
+                    raise RecordError(f"expected a JSON {'object' if features else 'array'} like the others.")
                 if id_name:
-                    key = _id(_field(row, id_name))
+                    record.id = _id(_field(row, id_name))
                 elif features and find_id(list(row), options):
                     raise ServingError(
                         f"Line {number} has an id and the first has none. Give every line one."
@@ -47,16 +53,48 @@ def read(path: Path, inputs: Sequence[Tensor], options: ReadOptions) -> Source:
                     for tensor, given in zip(inputs, values, strict=True):
                         if tensor.dtype != "bool":
                             jsonio.refuse_booleans(tensor.name, given)
-                yield Item(key, place, values)
+                fill(record, inputs, values)
             except RecordError as error:
-                yield Item(key, place, fault=error.cause)
+                record.fault = error.cause
+            yield record
 
-    return Source(items(), None, features, pa.field(id_name, pa.string()) if id_name else POSITIONS)
+    id_field = pa.field(id_name, pa.string()) if id_name else POSITIONS
+    return Source(records(), lambda: rows, None, features, id_field)
+
+
+def _first_keys(path: Path, rank: int) -> tuple[Any, list[str], dict[str, int]]:
+    """Whether the lines are dicts or lists, their keys, and the depth of the keys that mostly hold lists."""
+    valid = ((line, row) for _, line, row in _lines(path) if isinstance(row, dict | list))
+    kinds: list[type] = []
+    depths: dict[str, list[int]] = {}
+    size = 0
+    for line, row in islice(valid, FIRST_LINES):
+        kinds.append(type(row))
+        spelled = {canonical(key): key for key in depths}
+        for key in row if isinstance(row, dict) else ():
+            name = key if key in depths else spelled.get(canonical(key)) or key
+            depths.setdefault(name, []).append(-1 if row[key] == [] else _depth(row[key]))
+        if (size := size + len(line)) > FIRST_CHARACTERS:
+            break
+    counts = {key: sum(map(bool, found)) for key, found in depths.items()}
+    lists = {
+        key: max(depths[key]) if max(depths[key]) > 0 else rank
+        for key, count in counts.items()
+        if 2 * count > max(counts.values())
+    }
+    return max(dict.fromkeys(kinds), key=kinds.count, default=None), list(depths), lists
+
+
+def _depth(value: Any) -> int:
+    depth = 0
+    while isinstance(value, list):
+        depth, value = depth + 1, value[0] if value else None
+    return depth
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str, Any]]:
     """Yield each line that is not blank: its number, its text, and its value or a RecordError."""
-    with io.TextIOWrapper(pa.input_stream(path), encoding="utf-8-sig", errors="surrogateescape") as file:
+    with io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
             if len(line) > MAX_LINE:
                 raise ServingError(f"Line {number} is longer than {MAX_LINE:,} characters. Use Parquet.")
@@ -64,6 +102,8 @@ def _lines(path: Path) -> Iterator[tuple[int, str, Any]]:
                 try:
                     row = orjson.loads(line)
                 except orjson.JSONDecodeError as error:
+                    if "memory" in error.msg:  # which is not the line's fault
+                        raise MemoryError(error.msg) from error
                     row = RecordError(
                         f"not valid JSON at column {error.pos + 1}, {line[error.pos :][:12].strip()!a} "
                         f"({error.msg}). Each line must be one whole UTF-8 JSON value, with no NaN."

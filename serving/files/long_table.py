@@ -1,133 +1,252 @@
-"""Gathers a table with a row for each step, in any order, into sequences."""
+"""Reads a table with a row for each step, in any order: chooses its columns and converts its cells."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from serving.errors import ServingError
-from serving.files import cells, nested
-from serving.files.source import Item, ReadOptions, Source, choose_features, require_column, width
+from serving.files import labels, nested, numbers, sequences
+from serving.files.columns import choose_features, find_id, require_column, width, with_unit_axis
+from serving.files.database import Database
+from serving.files.sorting import sort
+from serving.files.source import POSITIONS, ReadOptions, Source
+from serving.files.times import Reading, TimeColumn
+from serving.records import Record, describe_shape
 from serving.signature import Tensor
 
 
-def read(
-    table: pa.Table,
-    place: Callable[[int], str],
-    inputs: Sequence[Tensor],
-    options: ReadOptions,
-    broken: Sequence[Item] = (),
-    comma_likely: bool = False,
-) -> Source:
-    """Give the sequences in the order in which their ids first appear, each sorted by time.
+class Rows(NamedTuple):
+    """Consecutive rows: their cells by column, their numbers, and why any could not be split into cells."""
 
-    Args:
-        table: The rows, with numbers and times typed or as text.
-        place: Tells a person where a row of `table` is.
-        inputs: The model's inputs. One without a time axis must be constant within a sequence.
-        options: The user's choice of columns and spellings.
-        broken: Rows that could not be split into cells. Each spoils the sequence that it names.
+    cells: dict[str, pa.Array]
+    numbers: np.ndarray
+    faults: pa.Array | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """A long table in a file.
+
+    Attributes:
+        schema: Its columns, with numbers and times typed or as text.
+        batches: Reads the named columns from the start, as often as it is called.
+        place: Tells a person where the row of a number is.
+        rows, notes: As in `Source`.
         comma_likely: Whether the file's form suggests a decimal comma.
     """
-    names = table.column_names
-    id_name = require_column(names, options.id_column or "id", "--id-column")
-    time_name = require_column(names, options.time_column or "time", "--time-column")
-    others = [name for name in names if name not in (id_name, time_name)]
-    if not options.features and len(others) > width(inputs[0]):
-        others = [name for name in others if not cells.is_prose(_plain(table, name))]
-    features = choose_features(inputs, names, others, options)
-    feature_names = list(dict.fromkeys(name for group in features for name in group))
-    raw = {name: _plain(table, name) for name in (id_name, time_name, *feature_names)}
-    numeric = [raw[name] for name in (time_name, *feature_names)]
-    mark = options.decimal or cells.decimal_mark(numeric, comma_likely, place)
 
-    ids = raw[id_name]
-    if cells.is_text(ids):
-        ids = pc.if_else(pc.equal(ids, ""), None, ids)
-    encoded = ids.dictionary_encode(null_encoding="encode")
-    keys, owners = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
-    faults: dict[int, Item] = {}
+    schema: pa.Schema
+    batches: Callable[[Sequence[str]], Iterator[Rows]]
+    place: Callable[[int], str]
+    rows: Callable[[], int]
+    notes: list[str] = field(default_factory=list)
+    comma_likely: bool = False
 
-    def blame(rows: np.ndarray, cause: str | Callable[[int], str]) -> None:
-        """Keep the first fault of each sequence."""
-        for row in rows[np.unique(owners[rows], return_index=True)[1]].tolist():
-            if (owner := int(owners[row])) not in faults:
-                faults[owner] = Item(keys[owner], place(row), fault=cause(row) if callable(cause) else cause)
+    def text(self, names: Sequence[str]) -> Iterator[numbers.Cells]:
+        """The cells of the named columns, a part of one column at a time."""
+        return ((rows.cells[name], rows.numbers) for rows in self.batches(names) for name in names)
 
-    def filled(name: str, parsed: pa.Array, expected: str) -> np.ndarray:
-        """Blame the cells that could not be read. Their stand-ins never reach the model."""
-        values, missing = _to_numpy(name, parsed)
 
-        def cause(row: int) -> str:
-            cell = raw[name][row].as_py()
-            found = "is empty" if cell in (None, "") else f"holds {cell!r:.60}, which is not {expected}"
-            return f"column {name!r} {found}. Fill it in or remove the row."
+def read(table: Table, inputs: Sequence[Tensor], options: ReadOptions, scratch: Path) -> Source:
+    """Give the sequences, or their windows, in the order in which their ids first appear."""
+    schema = table.schema
+    id_name = find_id(schema.names, options)
+    time_name = require_column(schema.names, options.time_column or "time", "--time-column")
+    features = _choose_features(table, inputs, options, id_name, time_name)
+    used = list(dict.fromkeys([*(name for group in features for name in group), time_name]))
+    texts = [name for name in used if labels.is_text(schema.field(name).type)]
+    mark: str = options.decimal or "point"
+    if texts and not options.decimal:
+        mark = numbers.decimal_mark(table.text(texts), table.comma_likely, table.place)
+    id_field = pa.field(id_name, schema.field(id_name).type) if id_name else POSITIONS
+    time_field = pa.field(time_name, schema.field(time_name).type)
+    feeds = [_feed(tensor, group, table) for tensor, group in zip(inputs, features, strict=True)]
+    if options.window and not any(feed.has_steps for feed in feeds):
+        raise ServingError("--window needs a model that takes steps, and this one takes a single row.")
 
-        blame(np.flatnonzero(missing), cause)
-        return values
+    def records() -> Iterator[Record]:
+        database = Database(scratch)
+        try:
+            times = TimeColumn(
+                time_field.type, lambda: table.text([time_name]), table.place, mark, options, database
+            )
+            readings = times.readings()
+            if "%" in readings[0].name:
+                table.notes.append(f"Column {time_name!r} was read as {readings[0].name}.")
+            batches = table.batches(list(dict.fromkeys([*filter(None, [id_name]), *used])))
+            converted = (_convert(rows, id_name, time_name, feeds, readings, mark) for rows in batches)
+            gatherer = sequences.Gatherer(
+                feeds, readings, id_field.type, time_field.type, table.place, bool(id_name)
+            )
+            yield from gatherer.records(sort(converted, database), options)
+        finally:
+            database.close()
 
-    blame(np.flatnonzero(ids.is_null().to_numpy(False)), f"column {id_name!r} is empty. Fill it in.")
-    time = filled(time_name, cells.times(raw[time_name], mark, options.dates, place), "a number or a date")
-    order = np.lexsort((time, owners))
-    values = {name: filled(name, cells.numbers(raw[name], mark), "a finite number") for name in feature_names}
-    before, after = order[:-1], order[1:]
-    same_owner = owners[before] == owners[after]
-    blame(
-        after[same_owner & (time[before] == time[after])],
-        lambda row: f"the time {raw[time_name][row]} comes twice in this sequence. Remove one of the rows.",
+    end_field = time_field if options.window else None
+    return Source(records(), table.rows, None, features, id_field, end_field, table.notes)
+
+
+def _choose_features(
+    table: Table, inputs: Sequence[Tensor], options: ReadOptions, id_name: str | None, time_name: str
+) -> list[list[str]]:
+    names = table.schema.names
+    others = {f.name: nested.depth(f.type) + 1 for f in table.schema if f.name not in (id_name, time_name)}
+    candidates = others
+    if not options.features and not inputs[0].features and len(others) > min(width(inputs[0]), 1):
+        first = _first_cells(table, list(others))
+        numeric = {name: rank for name, rank in others.items() if not numbers.is_prose(first[name])}
+        candidates = others if len(others) == width(inputs[0]) else numeric
+    features = choose_features(inputs, names, candidates, options)
+    for group in features:
+        for name in group:
+            require_column(names, name, "--features")  # it must not be there twice
+    if options.id_column is None and id_name is None:
+        spare = [name for name, rank in others.items() if rank == 1 and not any(name in g for g in features)]
+        for name, cells in _first_cells(table, spare).items():
+            if _could_be_id(name, cells):
+                raise ServingError(
+                    f"It has no column 'id', but {name!r} could name its sequences. If so, add "
+                    f"--id-column {name!r}. If it is one series, add --id-column ''."
+                )
+    return features
+
+
+def _first_cells(table: Table, names: Sequence[str]) -> dict[str, pa.Array]:
+    rows = next(table.batches(names), None) if names else None
+    return rows.cells if rows else dict.fromkeys(names, pa.nulls(0))
+
+
+def _could_be_id(name: str, cells: pa.Array) -> bool:
+    """Whether a column is called an id, or has one of a few words in every row."""
+    if re.search(r"(\b|_)(?i:id)(\b|_)|[a-z]I[dD]\b", name):
+        return True
+    if not labels.is_text(cells.type) or not len(cells):
+        return False
+    cells = cells.drop_null()
+    repeats = 1 < len(cells.unique()) < len(cells)
+    is_word = pc.and_not(
+        pc.match_substring_regex(cells, r"^\S+$"), pc.match_substring_regex(cells, numbers.NUMBER_OR_GAP)
     )
-    for tensor, group in zip(inputs, features, strict=True):
-        for name in group if tensor.clock is None else ():
-            cause = f"column {name!r} changes within the sequence, but input {tensor.name!r} has no steps."
-            blame(after[same_owner & _any(values[name][before] != values[name][after])], cause.format)
-    owner_of = {key: owner for owner, key in enumerate(keys)} if broken else {}
-    faults.update({owner_of[item.id]: item for item in reversed(broken) if item.id in owner_of})
-    strays = [item for item in broken if item.id not in owner_of]
-
-    def items() -> Iterator[Item]:
-        yield from strays
-        bounds = np.searchsorted(owners[order], np.arange(len(keys) + 1)).tolist()
-        for owner, (start, stop) in enumerate(pairwise(bounds)):
-            rows = order[start:stop]
-            picked = [
-                [values[name][rows if tensor.clock is not None else rows[0], ...] for name in group]
-                for tensor, group in zip(inputs, features, strict=True)
-            ]
-            yield faults.get(owner) or Item(keys[owner], place(int(rows[0])), picked)
-
-    return Source(items(), len(keys) + len(strays), features, pa.field(id_name, ids.type))
+    return repeats and bool(pc.all(is_word).as_py())
 
 
-def _plain(table: pa.Table, name: str) -> pa.Array:
-    column = table[require_column(table.column_names, name, "--features")]
-    if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
-    if cells.is_text(column) and column.nbytes >= 2**31:
-        column = column.cast(pa.large_string())
-    return column.combine_chunks()
+def _feed(tensor: Tensor, columns: Sequence[str], table: Table) -> sequences.Feed:
+    """Work out what one row gives an input."""
+    kinds = [table.schema.field(name).type for name in columns]
+    rank = max(map(nested.depth, kinds)) + (len(columns) > 1)
+    spare = len(tensor.shape) - rank
+    has_steps = tensor.clock is not None or not (spare == 0 or (spare == 1 and tensor.shape[-1] == 1))
+    shape = tensor.shape[has_steps:]
+    cell = shape[:-1] if len(columns) > 1 or (len(shape) == rank + 1 and shape[-1] == 1) else shape
+    if len(cell) != rank - (len(columns) > 1) or (
+        len(columns) > 1 and shape[-1:] not in ((len(columns),), (None,))
+    ):
+        raise ServingError(
+            f"The columns {list(columns)} cannot feed input {tensor.name!r}, which takes "
+            f"{describe_shape(tensor)}. Choose its columns with --features."
+        )
+    if None in cell:  # a free axis gets the size that it has in the first sound row
+        rows = nested.to_rows(_first_cells(table, columns[:1])[columns[0]])
+        cell = next((row.shape for row in rows if isinstance(row, np.ndarray) and row.size), ())
+    # Other types keep their exact values, for the check of each record to judge.
+    exact = all(pa.types.is_integer(kind) for kind in kinds) and np.dtype(tensor.dtype).kind in "iu"
+    dtype = "float32" if tensor.dtype == "float32" else "int64" if exact else "float64"
+    blank = np.zeros((1, *(size or 1 for size in cell), len(columns)), dtype)
+    row = with_unit_axis(tensor, blank if len(columns) > 1 else blank[..., 0], len(shape) + 1)
+    return sequences.Feed(tensor, columns, has_steps, blank.shape[1:-1], row.shape[1:], blank.dtype)
 
 
-def _any(flags: np.ndarray) -> np.ndarray:
-    return np.any(flags, axis=tuple(range(1, flags.ndim)))
+def _convert(
+    rows: Rows,
+    id_name: str | None,
+    time_name: str,
+    feeds: Sequence[sequences.Feed],
+    readings: Sequence[Reading],
+    mark: str,
+) -> pa.RecordBatch:
+    """Give rows the columns that `sequences.Gatherer` describes. Bad cells become zeros and a fault."""
+    count = len(rows.numbers)
+    faults = pa.nulls(count, pa.string()) if rows.faults is None else rows.faults
+
+    def blame(
+        name: str, bad: np.ndarray, expected: str, remedy: str = "Fill it in or remove the row."
+    ) -> None:
+        nonlocal faults
+        if bad.any():
+            causes = _causes(name, rows.cells[name].filter(bad), expected, remedy)
+            faults = pc.coalesce(faults, pc.replace_with_mask(pa.nulls(count, pa.string()), bad, causes))
+
+    ids = rows.cells[id_name] if id_name else pa.array(np.zeros(count, np.int64))
+    if labels.is_text(ids.type):
+        ids = pc.if_else(pc.equal(ids, ""), None, ids)
+    if id_name:
+        blame(id_name, ids.is_null().to_numpy(False), "an id", "Fill it in.")
+    columns = {
+        "id": labels.to_storage(ids),
+        "row": rows.numbers,
+        "label": labels.to_storage(rows.cells[time_name]),
+    }
+    for index, reading in enumerate(readings):
+        times = reading.read(rows.cells[time_name])
+        values, bad = _to_numpy(
+            time_name, times, (), np.dtype(int if pa.types.is_integer(times.type) else float)
+        )
+        remedy = "Fill it in, remove the row, or give its --time-format."
+        blame(time_name, bad, f"a time written as {reading.name}", remedy)
+        columns[f"time_{index}" if index else "time"] = np.where(
+            bad, sequences.unknown_time(values.dtype), values
+        )
+    for index, feed in enumerate(feeds):
+        block = np.empty((count, *feed.cell, len(feed.columns)), feed.dtype)
+        for position, name in enumerate(feed.columns):
+            block[..., position], bad = _to_numpy(
+                name, numbers.numbers(rows.cells[name], mark), feed.cell, feed.dtype
+            )
+            blame(
+                name,
+                bad,
+                f"an array of finite numbers of shape {feed.cell}" if feed.cell else "a finite number",
+            )
+        kind = pa.binary(feed.dtype.itemsize * int(np.prod(feed.shape)))
+        columns[f"input_{index}"] = pa.Array.from_buffers(kind, count, [None, pa.py_buffer(block)])
+    return pa.record_batch(columns | {"fault": faults})
 
 
-def _to_numpy(name: str, column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Return a column's values, and which rows are null, uneven or not finite."""
-    missing = column.is_null().to_numpy(False)
-    if nested.is_nested(column.type) and len(column):  # a vector for each step
-        rows = nested.to_rows(column)
-        blank = np.zeros_like(next((row for row in rows if isinstance(row, np.ndarray) and row.size), 0.0))
-        missing = np.array([getattr(row, "shape", None) != blank.shape for row in rows])
-        values = np.array([blank if bad else row for row, bad in zip(rows, missing, strict=True)])
+def _causes(name: str, cells: pa.Array, expected: str, remedy: str) -> pa.Array:
+    if nested.depth(cells.type) or isinstance(cells, pa.ExtensionArray):
+        shown = pc.if_else(cells.is_valid(), "a value", None)
     else:
-        values = column.drop_null().to_numpy(False)
-        if column.null_count:
-            present, values = values, np.zeros(len(column), values.dtype)
-            values[~missing] = present
-    if values.size and values.dtype.kind not in "fiub":
+        text = pc.utf8_slice_codeunits(cells.cast(pa.string()), 0, 60)
+        shown = pc.if_else(pc.equal(text, ""), None, pc.binary_join_element_wise("'", text, "'", ""))
+    found = pc.binary_join_element_wise("holds ", shown, f", which is not {expected}", "")
+    return pc.binary_join_element_wise(f"column {name!r} ", found.fill_null("is empty"), f". {remedy}", "")
+
+
+def _to_numpy(
+    name: str, column: pa.Array, shape: tuple[int, ...], dtype: np.dtype
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return a column's values, and which rows are null, of another shape or not finite."""
+    bad = column.is_null().to_numpy(False)
+    present = nested.to_block(column.drop_null())
+    if present is None or present.shape[1:] != shape:
+        rows = nested.to_rows(column)
+        bad = np.array([getattr(row, "shape", None) != shape for row in rows], bool)
+        present = np.array([row for row, wrong in zip(rows, bad, strict=True) if not wrong]).reshape(
+            -1, *shape
+        )
+    if present.size and present.dtype.kind not in "fiub":
         raise ServingError(
             f"Column {name!r} holds {column.type}, not numbers. Choose columns with --features."
         )
-    return values, missing | _any(~np.isfinite(values)) if values.dtype.kind == "f" else missing
+    with np.errstate(over="ignore"):
+        values = present.astype(dtype, copy=False)
+    if bad.any():
+        values, present = np.zeros((len(bad), *shape), dtype), values
+        values[~bad] = present
+    return values, bad | ~np.isfinite(values).all(tuple(range(1, values.ndim)))

@@ -9,41 +9,62 @@ import pyarrow as pa
 
 from serving.signature import Tensor
 
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
-def is_nested(kind: pa.DataType) -> bool:
-    """Whether a column of this type holds an array in each row."""
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.FixedShapeTensorType)
+
+def depth(kind: pa.DataType) -> int:
+    """The number of axes of the array in each row of such a column."""
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return len(kind.shape)
+    return 1 + depth(kind.value_type) if isinstance(kind, _LISTS) else 0
 
 
 def to_rows(column: pa.Array) -> list[Any]:
     """Return each row as an array, or as lists (which the checks refuse) if it is uneven or has nulls."""
-    if isinstance(column.type, pa.FixedShapeTensorType) and not column.storage.flatten().null_count:
-        return list(column.to_numpy_ndarray()) if not column.null_count else column.to_pylist()
-    if (rows := _regular_rows(column)) is not None:
-        return rows
+    if (regular := _regular(column)) is not None:
+        values, lengths = regular
+        if lengths is None:
+            return [values[row, ...] for row in range(len(column))]
+        return [values[start:stop] for start, stop in pairwise([0, *lengths.cumsum().tolist()])]
     if len(column) == 1:
         return column.to_pylist()
     return to_rows(column[: len(column) // 2]) + to_rows(column[len(column) // 2 :])
 
 
-def _regular_rows(values: pa.Array) -> list[Any] | None:
-    """Slice all rows out of the flat values, or return None if they differ past their first axis."""
-    count, levels = len(values), []
-    while is_nested(values.type) and not isinstance(values.type, pa.ExtensionType) and not values.null_count:
-        if isinstance(values.type, pa.FixedSizeListType):
-            offsets = (values.offset + np.arange(len(values) + 1)) * values.type.list_size
-        else:
-            offsets = values.offsets.to_numpy()
-        levels.append(offsets - offsets[0])
-        values = values.values[int(offsets[0]) : int(offsets[-1])]
-    widths = [np.diff(offsets) for offsets in levels[1:]]
-    if values.null_count or any(len(width) and width.min() != width.max() for width in widths):
+def to_block(column: pa.Array) -> np.ndarray | None:
+    """Return the rows as one array, or None if they differ in shape or have nulls."""
+    if (regular := _regular(column)) is None:
         return None
-    flat = (values.cast(pa.float64()) if pa.types.is_decimal(values.type) else values).to_numpy(False)
-    if not levels:
-        return [flat[row, ...] for row in range(count)]
-    steps = flat.reshape(levels[0][-1], *(width[0] if len(width) else 0 for width in widths))
-    return [steps[start:stop] for start, stop in pairwise(levels[0].tolist())]
+    values, lengths = regular
+    if lengths is None:
+        return values
+    if len(lengths) and lengths.min() != lengths.max():
+        return None
+    return values.reshape(len(column), lengths[0] if len(lengths) else 0, *values.shape[1:])
+
+
+def _regular(column: pa.Array) -> tuple[np.ndarray, np.ndarray | None] | None:
+    """The rows' items end to end, and each row's count of them if the rows are lists."""
+    kind = column.type
+    if column.null_count:
+        return None
+    if isinstance(kind, pa.FixedShapeTensorType):
+        if (block := to_block(column.storage)) is None:
+            return None
+        axes = kind.permutation or range(len(kind.shape))
+        return block.reshape(len(column), *kind.shape).transpose(0, *(axis + 1 for axis in axes)), None
+    if not isinstance(kind, _LISTS):
+        return (column.cast(pa.float64()) if pa.types.is_decimal(kind) else column).to_numpy(False), None
+    if isinstance(kind, pa.FixedSizeListType):
+        lengths = np.full(len(column), kind.list_size)
+        items = column.values[column.offset * kind.list_size :][: len(column) * kind.list_size]
+    elif isinstance(kind, pa.ListViewType | pa.LargeListViewType):
+        lengths, items = column.sizes.to_numpy(), column.flatten()
+    else:  # `flatten` would load pyarrow.compute, which takes longer than a small job
+        offsets = column.offsets.to_numpy()
+        lengths, items = np.diff(offsets), column.values[int(offsets[0]) : int(offsets[-1])]
+    block = to_block(items)
+    return None if block is None else (block, lengths)
 
 
 def arrow_type(tensor: Tensor) -> pa.DataType:

@@ -13,8 +13,10 @@ import pyarrow as pa
 from numpy.lib import format as npy
 
 from serving.errors import ServingError
-from serving.files.source import POSITIONS, Item, ReadOptions, Source, choose_features, find_column, find_id
-from serving.records import describe_shape
+from serving.files.columns import choose_features, fill, find_id
+from serving.files.source import POSITIONS, ReadOptions, Source
+from serving.names import find_column
+from serving.records import Record, describe_shape
 from serving.signature import Tensor
 
 
@@ -55,7 +57,7 @@ class _Stored:
                 yield np.frombuffer(data, self.dtype).reshape(self.shape[1:])
 
 
-def read_npy(path: Path, inputs: Sequence[Tensor], options: ReadOptions) -> Source:
+def read_npy(path: Path, inputs: Sequence[Tensor], options: ReadOptions, scratch: Path) -> Source:
     """Open a batch, whose first axis counts the records."""
     if len(inputs) > 1 or options.id_column or options.features:
         raise ServingError("A .npy file holds one input and no names. Use .npz, with an array for each.")
@@ -65,26 +67,34 @@ def read_npy(path: Path, inputs: Sequence[Tensor], options: ReadOptions) -> Sour
             f"It has shape {array.shape}, but the model takes records of {describe_shape(inputs[0])}, "
             "stacked on a first axis. Save one sequence as sequence[None]."
         )
-    items = (Item(i, f"{path.name}, index {i}", [[row]]) for i, row in enumerate(array.rows()))
-    return Source(items, array.shape[0], [], POSITIONS)
+    rows = enumerate(array.rows())
+    records = (fill(Record(id=i, place=f"{path.name}, index {i}"), inputs, [[row]]) for i, row in rows)
+    return Source(records, lambda: array.shape[0], array.shape[0])
 
 
-def read_npz(path: Path, inputs: Sequence[Tensor], options: ReadOptions) -> Source:
+def read_npz(path: Path, inputs: Sequence[Tensor], options: ReadOptions, scratch: Path) -> Source:
     """Open an archive of one array for each sequence, named by its id, or of a batch for each input."""
     archive = zipfile.ZipFile(path)
     arrays = {
         name.removesuffix(".npy"): _Stored(name, partial(archive.open, name)) for name in archive.namelist()
     }
+    if len(arrays) < len(archive.namelist()):
+        raise ServingError("Two of its arrays have the same name. Save it again.")
     id_name, lengths_name = find_id(list(arrays), options), find_column(list(arrays), "lengths")
     batches = [n for n, a in arrays.items() if n not in (id_name, lengths_name) and _is_batch(inputs[0], a)]
     # Arrays of (steps, 1) are sequences, though each could pass for a batch without its last axis.
     if all(len(arrays[n].shape) == len(inputs[0].shape) and arrays[n].shape[-1] == 1 for n in batches):
         batches = []
-    if len(inputs) == 1 and not (batches or options.features or options.id_column):
-        each = (Item(key, f"{path.name}, array {key!r}", [[array.whole()]]) for key, array in arrays.items())
-        return Source(each, len(arrays), [], pa.field("id", pa.string()))
+    named = _has_an_array_a_feature(inputs[0], arrays, bool(id_name or lengths_name))
+    if len(inputs) == 1 and not (batches or named or options.features or options.id_column):
+        each = (
+            fill(Record(id=key, place=f"{path.name}, array {key!r}"), inputs, [[array.whole()]])
+            for key, array in arrays.items()
+        )
+        return Source(each, lambda: len(arrays), len(arrays), id_field=pa.field("id", pa.string()))
 
-    features = choose_features(inputs, list(arrays), batches if len(batches) == 1 else [], options)
+    candidates = {name: len(arrays[name].shape) - 1 for name in batches if len(batches) == 1}
+    features = choose_features(inputs, list(arrays), candidates, options)
     used = [*filter(None, [id_name, lengths_name]), *(name for names in features for name in names)]
     counts = {name: arrays[name].shape[0] if arrays[name].shape else 0 for name in used}
     if len(set(counts.values())) > 1:
@@ -93,29 +103,39 @@ def read_npz(path: Path, inputs: Sequence[Tensor], options: ReadOptions) -> Sour
     ids = arrays[id_name].whole().astype(str).tolist() if id_name else range(total)
     lengths = arrays[lengths_name].whole().tolist() if lengths_name else None
 
-    def items() -> Iterator[Item]:
+    def records() -> Iterator[Record]:
         columns = [zip(*(arrays[name].rows() for name in names), strict=True) for names in features]
         for index, values in enumerate(zip(*columns, strict=True)):
-            item = Item(ids[index], f"{path.name}, index {index}", values)
-            yield item if lengths is None else _unpadded(inputs, item, lengths[index])
+            record = fill(Record(id=ids[index], place=f"{path.name}, index {index}"), inputs, values)
+            if lengths is not None and not record.fault:
+                _unpad(inputs, record, lengths[index])
+            yield record
 
-    return Source(items(), total, features, pa.field(id_name, pa.string()) if id_name else POSITIONS)
+    id_field = pa.field(id_name, pa.string()) if id_name else POSITIONS
+    return Source(records(), lambda: total, total, features, id_field)
+
+
+def _has_an_array_a_feature(tensor: Tensor, arrays: dict[str, _Stored], has_ids: bool) -> bool:
+    """Whether arrays with the features' names are features, and not sequences with such ids."""
+    shapes = [arrays[name].shape for f in tensor.features if (name := find_column(list(arrays), f))]
+    exactly = len(shapes) == len(arrays) == len(tensor.features) and len(set(shapes)) == 1
+    return bool(shapes) and (has_ids or exactly or all(s[-1:] != tensor.shape[-1:] for s in shapes))
 
 
 def _is_batch(tensor: Tensor, array: _Stored) -> bool:
-    return len(array.shape) - len(tensor.shape) in ((0, 1) if tensor.shape[-1:] == (1,) else (1,))
+    rank = len(array.shape) + bool(array.dtype.names)
+    return rank - len(tensor.shape) in ((0, 1) if tensor.shape[-1:] == (1,) else (1,))
 
 
-def _unpadded(inputs: Sequence[Tensor], item: Item, length: int) -> Item:
+def _unpad(inputs: Sequence[Tensor], record: Record, length: int) -> None:
     """Drop the zeros after a sequence or, as Keras's `pad_sequences` puts them, before it."""
-    timed = [v for t, values in zip(inputs, item.values, strict=True) if t.clock is not None for v in values]
-    if type(length) is not int or not all(value.ndim and 0 <= length <= len(value) for value in timed):
-        return item._replace(fault=f"its length, {length}, is not a whole number of the steps it has.")
-    if not any(value[length:].any() for value in timed):
-        kept = slice(length)
-    elif length and not any(value[:-length].any() for value in timed):
-        kept = slice(-length, None)
+    pairs = list(zip(inputs, record.arrays, strict=True))
+    timed = [array for tensor, array in pairs if tensor.clock is not None]
+    if type(length) is not int or not all(array.ndim and 0 <= length <= len(array) for array in timed):
+        record.fault = f"its length, {length}, is not a whole number of the steps it has."
+    elif not any(array[length:].any() for array in timed):
+        record.arrays = [array if tensor.clock is None else array[:length] for tensor, array in pairs]
+    elif length and not any(array[:-length].any() for array in timed):
+        record.arrays = [array if tensor.clock is None else array[-length:] for tensor, array in pairs]
     else:
-        return item._replace(fault=f"neither end is zero padding for a length of {length}. Pad with zeros.")
-    pairs = zip(inputs, item.values, strict=True)
-    return item._replace(values=[[v if t.clock is None else v[kept] for v in values] for t, values in pairs])
+        record.fault = f"neither end is zero padding for a length of {length}. Pad with zeros."

@@ -1,118 +1,154 @@
 """Reads a Parquet file or a folder of them, with a row for each sequence or for each step."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import accumulate
 from pathlib import Path
 from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from serving.errors import ServingError
-from serving.files import nested
-from serving.files.source import (
-    POSITIONS,
-    Item,
-    ReadOptions,
-    Source,
-    choose_features,
-    find_id,
-    list_files,
-    require_column,
-)
+from serving.files import labels, nested
+from serving.files.columns import choose_features, fill, find_id, require_column, width
+from serving.files.source import POSITIONS, ReadOptions, Source, list_files
+from serving.names import find_column
+from serving.records import Record
 from serving.signature import Tensor
 
 # Rows are decoded a few at a time, as one row group may hold gigabytes.
-BATCH_ROWS, BATCH_VALUES = 128, 2**20
+BATCH_SEQUENCES, BATCH_VALUES = 128, 2**20
+NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-def read(path: Path, inputs: Sequence[Tensor], options: ReadOptions) -> Source:
-    """Open a file or folder. It is a long table if it has no list columns or a time column is named."""
+def read(path: Path, inputs: Sequence[Tensor], options: ReadOptions, scratch: Path) -> Source:
+    """Open a file or folder."""
     parts = [_Part(path, file) for file in list_files(path)]
-    schema = parts[0].schema
-    lists = [field.name for field in schema if nested.is_nested(field.type)]
-    if options.time_column or (not lists and any(tensor.clock is not None for tensor in inputs)):
-        return _read_long(parts, inputs, options)
+    schema, total = parts[0].schema, sum(part.rows for part in parts)
     id_name = find_id(schema.names, options)
-    candidates = lists or [name for name in schema.names if name != id_name]
-    features = choose_features(inputs, schema.names, candidates, options)
-    id_field = POSITIONS if id_name is None else schema.field(id_name)
-    if pa.types.is_dictionary(id_field.type):
-        id_field = id_field.with_type(id_field.type.value_type)
+    depths = {field.name: nested.depth(field.type) for field in schema if field.name != id_name}
+    if _is_long(depths, inputs, options):
+        return _read_long(parts, inputs, options, scratch)
+    features = choose_features(
+        inputs, schema.names, {n: d for n, d in depths.items() if d} or depths, options
+    )
+    id_field = POSITIONS if id_name is None else pa.field(id_name, schema.field(id_name).type)
+    wanted = [*filter(None, [id_name]), *(name for names in features for name in names)]
 
-    def items() -> Iterator[Item]:
-        positions = count()
-        for part in parts:
-            rows = count(1)
-            for batch in part.batches([*filter(None, [id_name]), *(n for names in features for n in names)]):
-                ids = positions if id_name is None else batch[id_name].cast(id_field.type).to_pylist()
+    def records() -> Iterator[Record]:
+        for part, before in zip(parts, accumulate([0, *(part.rows for part in parts)]), strict=False):
+            for rows, batch in part.batches(wanted, BATCH_SEQUENCES):
+                ids = labels.to_values(batch[id_name].cast(id_field.type)) if id_name else None
                 columns = [zip(*(nested.to_rows(batch[n]) for n in names), strict=True) for names in features]
-                for values, key, row in zip(zip(*columns, strict=True), ids, rows, strict=False):
-                    yield Item(key, part.place(row), values)
+                for index, (row, *values) in enumerate(zip(rows, *columns, strict=True)):
+                    record = Record(
+                        (), before + row if ids is None else ids[index], f"{part.name}, row {row + 1}"
+                    )
+                    if record.id is None:
+                        record.fault = f"column {id_name!r} is empty. Fill it in."
+                    yield record if record.fault else fill(record, inputs, values)
 
-    return Source(items(), sum(part.rows for part in parts), features, id_field.with_nullable(True))
+    return Source(records(), lambda: total, total, features, id_field)
+
+
+def _is_long(depths: dict[str, int], inputs: Sequence[Tensor], options: ReadOptions) -> bool:
+    """Whether a row is a step: a time column is named, or no column has lists and a record needs steps."""
+    if options.time_column or options.time_format:
+        return True
+    if any(depths.values()):
+        return False
+    if any(tensor.clock is not None or len(tensor.shape) > 1 for tensor in inputs):
+        return True
+    # An input of (24,) is 24 steps of one column, or a vector of 24 columns, of which the time is not one.
+    vectors = [tensor for tensor in inputs if tensor.shape not in ((), (1,))]
+    is_series = any(len(t.features) == 1 or (not t.features and len(depths) < width(t)) for t in vectors)
+    return is_series and find_column(list(depths), "time") is not None
 
 
 class _Part:
-    """One file, and the columns that a partitioned folder spells in its path as NAME=VALUE."""
+    """One file, with the columns that are not stored in it as columns.
+
+    A partitioned folder spells some in its path, as NAME=VALUE. pandas keeps an index of evenly spaced
+    whole numbers in the metadata alone.
+    """
 
     def __init__(self, root: Path, file: Path) -> None:
         self.file = file
         relative = file.relative_to(root) if root.is_dir() else Path(file.name)
         self.name = str(relative)
         with self._open() as reader:
-            self.schema, self.rows = reader.schema_arrow, reader.metadata.num_rows
-        pairs = [folder.partition("=") for folder in relative.parts[:-1] if "=" in folder]
-        self.keys = {key: unquote(value) for key, _, value in pairs if key not in self.schema.names}
-        for key in self.keys:
-            self.schema = self.schema.append(pa.field(key, pa.string()))
-
-    def place(self, row: int) -> str:
-        return f"{self.name}, row {row}"
-
-    def batches(self, names: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
-        spelled = {
-            name: require_column(self.schema.names, name, f"--features ({self.name})") for name in names
+            stored, self.rows = reader.schema_arrow, reader.metadata.num_rows
+        pairs = [map(unquote, folder.partition("=")) for folder in relative.parts[:-1] if "=" in folder]
+        self._keys = {k: None if v == NULL_PARTITION else v for k, _, v in pairs if k not in stored.names}
+        self._ranges = {
+            str(index["name"]): range(index["start"], index["stop"], index["step"])
+            for index in (stored.pandas_metadata or {}).get("index_columns", ())
+            if isinstance(index, dict) and index["name"] is not None and index["name"] not in stored.names
         }
-        stored = [name for name in spelled.values() if name not in self.keys]
+        self.schema = pa.schema(
+            [(f.name, labels.plain_type(f.type)) for f in stored if not f.name.startswith("__index_level_")]
+            + [(key, pa.string()) for key in self._keys]
+            + [(name, pa.int64()) for name in self._ranges]
+        )
+
+    def batches(self, names: Sequence[str], most: int) -> Iterator[tuple[range, dict[str, pa.Array]]]:
+        """Yield runs of at most so many rows: their positions in this file, and the named columns."""
+        spelled = {n: require_column(self.schema.names, n, f"--features ({self.name})") for n in names}
+        stored = [name for name in spelled.values() if name not in self._keys and name not in self._ranges]
+        rows = range(0)
         with self._open() as reader:
             for index in range(reader.num_row_groups):
                 group = reader.metadata.row_group(index)
                 values = sum(group.column(i).num_values for i in range(group.num_columns))
-                size = max(1, min(BATCH_ROWS, BATCH_VALUES * group.num_rows // max(values, 1)))
+                size = max(1, min(most, BATCH_VALUES * group.num_rows // max(values, 1)))
                 for batch in reader.iter_batches(size, [index], stored, use_threads=False):
-                    batch = self._with_keys(batch)
-                    yield {name: batch[own] for name, own in spelled.items()}
+                    rows = range(rows.stop, rows.stop + batch.num_rows)
+                    yield rows, {name: self._column(own, batch, rows) for name, own in spelled.items()}
 
-    def table(self) -> pa.Table:
-        with self._open() as reader:
-            return self._with_keys(reader.read())
-
-    def _with_keys(self, table: pa.Table | pa.RecordBatch) -> pa.Table | pa.RecordBatch:
-        for key, value in self.keys.items():
-            table = table.append_column(key, pa.repeat(value, table.num_rows))
-        return table
+    def _column(self, name: str, batch: pa.RecordBatch, rows: range) -> pa.Array:
+        if name in self._keys:
+            return pa.repeat(pa.scalar(self._keys[name], pa.string()), len(rows))
+        if name in self._ranges:
+            if len(index := self._ranges[name]) != self.rows:
+                raise ServingError(
+                    f"{self.name} has {self.rows} rows, but its pandas index {name!r} has {len(index)}, so "
+                    "the two cannot be paired. Save the table again after `reset_index()`."
+                )
+            return pa.array(index.start + index.step * np.arange(rows.start, rows.stop))
+        kind = self.schema.field(name).type
+        return batch[name] if batch[name].type == kind else batch[name].cast(kind)
 
     def _open(self) -> pq.ParquetFile:
         try:
             return pq.ParquetFile(
                 self.file, buffer_size=2**16, pre_buffer=False, page_checksum_verification=True
             )
-        except pa.ArrowException as error:
+        except pa.ArrowInvalid as error:
             raise ServingError(f"{self.name} is damaged or not a Parquet file ({error}).") from error
 
 
-def _read_long(parts: Sequence[_Part], inputs: Sequence[Tensor], options: ReadOptions) -> Source:
+def _read_long(
+    parts: Sequence[_Part], inputs: Sequence[Tensor], options: ReadOptions, scratch: Path
+) -> Source:
     from serving.files import long_table
 
-    table = pa.concat_tables([part.table() for part in parts], promote_options="permissive")
+    # Files of one folder may spell a column differently, or store it in a narrower type.
+    first = parts[0].schema.names
+    schemas = [pa.schema(f.with_name(find_column(first, f.name) or f.name) for f in p.schema) for p in parts]
+    schema = pa.unify_schemas(schemas, promote_options="permissive")
+    starts = [0, *accumulate(part.rows for part in parts)]
+
+    def batches(names: Sequence[str]) -> Iterator[long_table.Rows]:
+        for part, own, before in zip(parts, schemas, starts, strict=False):
+            for rows, batch in part.batches([name for name in names if name in own.names], BATCH_VALUES):
+                cells = {n: batch.get(n, pa.nulls(len(rows))).cast(schema.field(n).type) for n in names}
+                yield long_table.Rows(cells, np.arange(rows.start, rows.stop) + before + 1)
 
     def place(row: int) -> str:
-        for part in parts:
-            if row < part.rows:
-                break
-            row -= part.rows
-        return part.place(row + 1)
+        index = bisect_left(starts, row) - 1
+        return f"{parts[index].name}, row {row - starts[index]}"
 
-    stored_index = [name for name in table.column_names if name.startswith("__index_level_")]
-    return long_table.read(table.drop_columns(stored_index), place, inputs, options)
+    table = long_table.Table(schema, batches, place, lambda: starts[-1])
+    return long_table.read(table, inputs, options, scratch)

@@ -7,11 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import pyarrow as pa
-
 from serving.engine import Engine
 from serving.errors import ServingError
-from serving.files import shards
 from serving.model import Model
 from serving.records import Record
 
@@ -22,9 +19,12 @@ _worker_engines: dict[str, Engine] = {}
 
 @dataclass(frozen=True)
 class Runner:
-    """`start` begins a shard and returns a function that waits for it. `depth` is how many to keep begun."""
+    """`start` begins some records and returns a function that waits until each has outputs or a fault.
 
-    start: Callable[[Sequence[Record]], Callable[[], pa.Table]]
+    `depth` is how many shards to keep begun.
+    """
+
+    start: Callable[[Sequence[Record]], Callable[[], object]]
     depth: Callable[[], int]
 
 
@@ -33,7 +33,7 @@ def local(engine: Engine) -> Iterator[Runner]:
     """Compute in the background, while the caller reads the next shard and writes the last."""
     pool = ThreadPoolExecutor(1)
     try:
-        yield Runner(lambda records: pool.submit(shards.compute, engine, records).result, lambda: 2)
+        yield Runner(lambda records: pool.submit(engine.run, records, "one a batch").result, lambda: 2)
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -52,11 +52,17 @@ def cluster(model: Model, address: str) -> Iterator[Runner]:
             f"Cannot reach a Dask scheduler at {address} ({error}). Check the address."
         ) from error
 
-    def start(records: Sequence[Record]) -> Callable[[], pa.Table]:
+    def start(records: Sequence[Record]) -> Callable[[], None]:
         # As an argument of its task, a shard rests on the scheduler and outlives any worker.
-        return client.submit(
-            _compute, model.path, model.fingerprint, content, _Whole(records), pure=False
-        ).result
+        mine = dict(enumerate(records))
+        copies = _Whole([Record(record.arrays, key) for key, record in mine.items()])
+        task = client.submit(_compute, model.path, model.fingerprint, content, copies, pure=False)
+
+        def wait() -> None:
+            for copy in task.result().records:
+                mine[copy.id].outputs, mine[copy.id].fault = copy.outputs, copy.fault
+
+        return wait
 
     with client, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sending large graph")
@@ -78,9 +84,12 @@ class _Whole:
     records: Sequence[Record]
 
 
-def _compute(path: Path, fingerprint: str, content: bytes, shard: _Whole) -> pa.Table:
+def _compute(path: Path, fingerprint: str, content: bytes, shard: _Whole) -> _Whole:
     """Run a shard on one thread of a worker, which keeps the latest model loaded."""
     if (engine := _worker_engines.get(fingerprint)) is None:
         _worker_engines.clear()
         engine = _worker_engines[fingerprint] = Engine(Model(path, threads=1, content=content))
-    return shards.compute(engine, shard.records)
+    done = engine.run([Record(record.arrays, record.id) for record in shard.records], "one a batch")
+    for record in done:
+        record.arrays = ()
+    return _Whole(done)

@@ -1,16 +1,14 @@
-"""What every reader takes and gives, and how a file's columns become a model's inputs."""
+"""What every reader takes and gives."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
-import numpy as np
 import pyarrow as pa
 
-from serving.errors import RecordError, ServingError
-from serving.records import Record, as_array, check_record
-from serving.signature import Tensor
+from serving.errors import ServingError
+from serving.records import Record
 
 
 @dataclass(frozen=True)
@@ -18,12 +16,16 @@ class ReadOptions:
     """How to read an input file.
 
     Attributes:
-        id_column: The column that names each sequence. By default `id`, if there is one.
+        id_column: The column that names each sequence. By default `id`, if there is one. "" means none.
         time_column: The column that orders a long table's steps. By default `time`, in a long table.
-        features: For each input, its columns as "a,b,c" or "INPUT=a,b,c". By default the column that has
-            the input's name, or else all the columns that could be features.
+        features: For each input, its columns as "a,b,c" or "INPUT=a,b,c". By default the columns that the
+            export names, or else the one column that could hold the input.
         decimal: The decimal mark of numbers written as text. By default the numbers must show it.
         dates: How to read 01/02/2024. By default the dates must show it.
+        time_format: The `strptime` format of times written as text, or "number". By default the one
+            that fits the whole column.
+        window: Score every run of this many steps, instead of whole sequences.
+        stride: The steps from one window to the next. By default 1.
     """
 
     id_column: str | None = None
@@ -31,133 +33,70 @@ class ReadOptions:
     features: Sequence[str] = ()
     decimal: Literal["point", "comma"] | None = None
     dates: Literal["day-first", "month-first"] | None = None
+    time_format: str | None = None
+    window: int | None = None
+    stride: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in (("window", self.window), ("stride", self.stride)):
+            if value is not None and (not hasattr(value, "__index__") or value < 1):
+                raise ServingError(f"{name} must be a whole number of 1 or more, not {value!r}.")
+        if self.stride and not self.window:
+            raise ServingError("--stride is the distance between windows. Give --window too.")
 
 
-class Item(NamedTuple):
-    """One sequence as read.
-
-    Attributes:
-        id: Its id, or its position from 0 in a file without ids.
-        place: Where a person finds it.
-        values: For each input, the values of its columns.
-        fault: Why it cannot be used, if the reader already knows.
-    """
-
-    id: Any
-    place: str
-    values: Sequence[Sequence[Any]] = ()
-    fault: str | None = None
+POSITIONS = pa.field("id", pa.int64())
 
 
 @dataclass(frozen=True)
 class Source:
-    """An opened input: its items in order, their number if known, and the columns chosen for each input."""
+    """An opened input.
 
-    items: Iterable[Item]
-    total: int | None
-    features: Sequence[Sequence[str]]
-    id_field: pa.Field
+    Attributes:
+        records: In order, with arrays that are not yet checked.
+        rows: Once the records are read, how many rows of data the file has, counted apart from them.
+        total: The number of records, if it is known beforehand.
+        features: The columns chosen for each input.
+        id_field: The name and type of the ids.
+        end_field: The name and type of the windows' end times, if the records are windows.
+        notes: What was made of the file, for the user to check.
+    """
+
+    records: Iterable[Record]
+    rows: Callable[[], int]
+    total: int | None = None
+    features: Sequence[Sequence[str]] = ()
+    id_field: pa.Field = POSITIONS
+    end_field: pa.Field | None = None
+    notes: list[str] = field(default_factory=list)
 
 
-POSITIONS = pa.field("id", pa.int64())
+def open_bytes(path: Path) -> pa.NativeFile:
+    """Open a file, and unpack it if its name ends in .gz."""
+    return pa.input_stream(path, compression="gzip" if path.suffix.lower() == ".gz" else None)
 
 
 def list_files(path: Path) -> list[Path]:
     """The file itself, or a folder's Parquet files in order of name, without its hidden and marker files."""
     if not path.exists():
         raise ServingError(f"Cannot read {path}: there is no such file or folder.")
-    if not path.is_dir():
-        return [path]
-    files = [
-        file
-        for file in sorted(path.rglob("*"))
-        if file.is_file()
-        and file.suffix.lower() in (".parquet", ".parq", ".pq", "")
-        and not any(part.startswith(("_", ".")) for part in file.relative_to(path).parts)
-    ]
+    files = list(_walk(path, [path.resolve()])) if path.is_dir() else [path]
     if not files:
         raise ServingError(f"The folder {path} holds no .parquet files.")
     return files
 
 
-def fold(name: str) -> str:
-    """Reduce a column's name to what stays the same however people type it."""
-    return " ".join(name.replace("_", " ").casefold().split())
-
-
-def find_column(names: Sequence[str], wanted: str) -> str | None:
-    """Return the file's own spelling of a column, or None."""
-    matches = [n for n in names if n == wanted] or [n for n in names if fold(n) == fold(wanted)]
-    if len(matches) > 1:
-        raise ServingError(f"There are {len(matches)} columns named {wanted!r}. Rename all but one.")
-    return matches[0] if matches else None
-
-
-def require_column(names: Sequence[str], wanted: str, option: str) -> str:
-    """Return the file's own spelling of a column that must be there."""
-    if (name := find_column(names, wanted)) is None:
-        raise ServingError(f"There is no column {wanted!r} among {list(names)}. Choose one with {option}.")
-    return name
-
-
-def find_id(names: Sequence[str], options: ReadOptions) -> str | None:
-    """Return the id column, which is optional unless the user named it."""
-    if options.id_column is None:
-        return find_column(names, "id")
-    return require_column(names, options.id_column, "--id-column")
-
-
-def width(tensor: Tensor) -> int:
-    """How many columns of plain numbers an input takes."""
-    return (tensor.shape[-1] or 1) if len(tensor.shape) > (tensor.clock is not None) else 1
-
-
-def choose_features(
-    inputs: Sequence[Tensor], names: Sequence[str], candidates: Sequence[str], options: ReadOptions
-) -> list[list[str]]:
-    """Return the columns for each input. `candidates` are those that a single input takes by default."""
-    chosen: dict[str, list[str]] = {}
-    known = [tensor.name for tensor in inputs]
-    for choice in options.features:
-        target, _, columns = choice.partition("=")
-        if target not in known or not columns:
-            if len(inputs) > 1:
-                raise ServingError(f"Write --features INPUT=COLUMN,... where INPUT is one of {known}.")
-            target, columns = known[0], choice
-        chosen.setdefault(target, []).extend(
-            require_column(names, column.strip(), "--features") for column in columns.split(",")
-        )
-    for tensor in inputs:
-        if tensor.name not in chosen:
-            own = find_column(names, tensor.name)
-            if len(inputs) == 1 and candidates and len(candidates) in (1, width(tensor)):
-                chosen[tensor.name] = list(candidates)
-            elif own is not None:
-                chosen[tensor.name] = [own]
-            else:
-                prefix = f"{tensor.name}=" if len(inputs) > 1 else ""
-                raise ServingError(
-                    f"Cannot tell which of the columns {list(names)} feed the input {tensor.name!r}, of "
-                    f"width {width(tensor)}. Name them in its order with --features {prefix}COLUMN,..."
-                )
-    return [chosen[name] for name in known]
-
-
-def assemble(inputs: Sequence[Tensor], values: Sequence[Sequence[Any]]) -> Record:
-    """Return an item's values as a checked record, or raise RecordError."""
-    arrays = [_join(tensor, given) for tensor, given in zip(inputs, values, strict=True)]
-    return check_record(inputs, arrays if len(inputs) > 1 else arrays[0])
-
-
-def _join(tensor: Tensor, values: Sequence[Any]) -> np.ndarray:
-    """Put one value for each feature side by side; or pass on a value that holds all the features."""
-    arrays = [value if type(value) is np.ndarray else as_array(tensor, value) for value in values]
-    if len(arrays) == 1:
-        lacks_unit_axis = tensor.shape[-1:] == (1,) and arrays[0].ndim == len(tensor.shape) - 1
-        return arrays[0][..., None] if lacks_unit_axis else arrays[0]
-    try:
-        block = np.array(arrays)
-    except ValueError:
-        shapes = [array.shape for array in arrays]
-        raise RecordError(f"the columns of input {tensor.name!r} differ in length: {shapes}.") from None
-    return block.transpose(*range(1, block.ndim), 0)
+def _walk(folder: Path, above: Sequence[Path]) -> Iterator[Path]:
+    for entry in sorted(folder.iterdir()):
+        if entry.name.startswith(("_", ".")):
+            continue
+        if not entry.exists():
+            raise ServingError(f"{entry} is a link that leads nowhere. Mend or remove it.")
+        if entry.is_dir():
+            # A link such as `latest` is another name for rows that are read anyway; a partition's is not.
+            real = entry.resolve()
+            is_alias = entry.is_symlink() and "=" not in entry.name and real.is_relative_to(above[0])
+            if not is_alias and not any(parent.is_relative_to(real) for parent in above):
+                yield from _walk(entry, [*above, real])
+        elif entry.suffix.lower() in (".parquet", ".parq", ".pq", ""):
+            yield entry

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from serving.errors import ServingError
-from serving.files import nested
+from serving.files import labels, nested
 from serving.signature import Tensor
 
 Write = Callable[[pa.Table], object]
@@ -49,7 +49,7 @@ def _jsonl(path: Path, schema: pa.Schema, outputs: Sequence[Tensor]) -> Iterator
 
     def write(table: pa.Table) -> None:
         split = table.num_columns - len(outputs)
-        columns = [_ids(column).to_pylist() for column in table.columns[:split]]
+        columns = [_label(column).to_pylist() for column in table.columns[:split]]
         columns += [map(jsonio.array, nested.to_rows(c.combine_chunks())) for c in table.columns[split:]]
         for row in zip(*columns, strict=True):
             file.write(jsonio.dumps(dict(zip(schema.names, row, strict=True))) + b"\n")
@@ -67,7 +67,7 @@ def _csv(path: Path, schema: pa.Schema, outputs: Sequence[Tensor], spreadsheet: 
 
     def flatten(table: pa.Table) -> pa.Table:
         names = table.column_names[:split]
-        columns = [_as_text(_ids(c), spreadsheet and not i) for i, c in enumerate(table.columns[:split])]
+        columns = [_as_text(_label(c), spreadsheet and not i) for i, c in enumerate(table.columns[:split])]
         results = [column.combine_chunks() for column in table.columns[split:]]
         timed = [result for tensor, result in zip(outputs, results, strict=True) if tensor.clock is not None]
         owners = np.arange(table.num_rows)
@@ -77,7 +77,7 @@ def _csv(path: Path, schema: pa.Schema, outputs: Sequence[Tensor], spreadsheet: 
             names, columns = [*names, "step"], [*(column.take(owners) for column in columns), pa.array(steps)]
         for tensor, name, result in zip(outputs, table.column_names[split:], results, strict=True):
             shape = [size or 0 for size in _step_shape(tensor)]
-            while nested.is_nested(result.type):
+            while nested.depth(result.type):
                 result = result.flatten()
             block = result.to_numpy(False).reshape(-1, math.prod(shape))
             columns += [pa.array(values) for values in (block[owners] if tensor.clock is None else block).T]
@@ -92,12 +92,12 @@ def _step_shape(tensor: Tensor) -> tuple[int | None, ...]:
     return tensor.shape[tensor.clock is not None :]
 
 
-def _ids(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Whole numbers stay as they are, and any other id becomes text."""
+def _label(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Whole numbers stay as they are, and any other id or time becomes text."""
     if pa.types.is_integer(column.type) or pa.types.is_string(column.type):
         return column
-    spelled = [v.hex() if isinstance(v, bytes) else None if v is None else str(v) for v in column.to_pylist()]
-    return pa.chunked_array([spelled], pa.string())
+    spelled = map(labels.spell, labels.to_values(column.combine_chunks()))
+    return pa.chunked_array([[None if value is None else str(value) for value in spelled]], pa.string())
 
 
 def _as_text(column: pa.ChunkedArray, spreadsheet: bool) -> pa.ChunkedArray:
@@ -112,6 +112,6 @@ def _as_text(column: pa.ChunkedArray, spreadsheet: bool) -> pa.ChunkedArray:
         return column
     risky = pc.and_not(
         pc.match_substring_regex(column, r"^(\s*[=+\-@]|[\t\r\n])"),
-        pc.match_substring_regex(column, r"^-\d+$"),
+        pc.match_substring_regex(column, r"^-\d+([.,]\d+)?$"),
     )
     return pc.if_else(risky, pc.binary_join_element_wise("'", column, ""), column)

@@ -8,7 +8,7 @@ import numpy as np
 from serving.atomic import replacing
 from serving.errors import ServingError
 from serving.flow.extras import library
-from serving.flow.frames import read_image
+from serving.flow.images import read_image
 from serving.flow.scores import is_known
 
 # Each format's suffixes. A suffix alone means the first format that has it.

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from serving.errors import ServingError
 from serving.flow.extras import library
+from serving.flow.images import read_image
 
 Frame = ArrayLike | str | os.PathLike[str]
 
@@ -50,16 +51,6 @@ def _pixels(frame: ArrayLike) -> np.ndarray:
     if getattr(frame, "mode", None) in ("1", "P", "PA", "CMYK", "YCbCr", "HSV", "LAB"):
         frame = frame.convert("RGB")  # type: ignore[union-attr]
     return np.asarray(frame)
-
-
-def read_image(path: str | os.PathLike[str]) -> np.ndarray:
-    """Decode an image to RGB, upright, at its own bit depth."""
-    cv2 = library("cv2")
-    content = np.fromfile(path, np.uint8)
-    image = cv2.imdecode(content, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH) if content.size else None
-    if image is None:
-        raise ServingError(f"{path} is damaged or not an image. Give a PNG, JPEG, TIFF or PPM file.")
-    return image
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from serving.errors import ServingError
+from serving.errors import ServingError, SessionError
 from serving.server import protocol
 from serving.server.admission import Admission, Place
 from serving.server.batcher import Batcher
@@ -101,15 +101,15 @@ class _Server:
     async def _answer(self, model: Served, request: protocol.Request) -> tuple[bytes, protocol.Headers]:
         records, values = model.records(request, self.limits)
         if request.sequence_id is None:
-            outcome = await self.batcher.run(model, records, values)
+            await self.batcher.run(model, records, values)
         else:
             model.engine.require_streaming()
             if len(records) != 1:
                 raise Refusal(f"A request of a stream holds one row, not {len(records)}.")
-            outcome = await self.streams.advance(
-                model, request, partial(self.batcher.run, model, records, values)
+            await self.streams.advance(
+                model, request, records[0], partial(self.batcher.run, model, records, values)
             )
-        return protocol.encode(model.name, request, model.blocks(request, outcome.outputs))
+        return protocol.encode(model.name, request, model.blocks(request, records))
 
     def _model(self, http: Request) -> Served:
         name = http.path_params["name"]
@@ -127,7 +127,7 @@ def _failure(error: Exception) -> Response:
         return JSONResponse(
             {"error": str(error)}, error.status, {"retry-after": "1"} if error.status == 429 else None
         )
-    if isinstance(error, ServingError):
+    if isinstance(error, ServingError) and not isinstance(error, SessionError):
         return JSONResponse({"error": str(error)}, 400)
     logging.getLogger(__name__).error("A request failed.", exc_info=error)
     return JSONResponse({"error": "The server failed on this request. Its log has the cause."}, 500)

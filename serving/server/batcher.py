@@ -7,9 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-from serving.carry import Carry
-from serving.engine import Outcome
-from serving.records import Record, as_columns
+from serving.records import Record, raise_first_fault
 from serving.server.served import Served
 
 # The values that a thread takes on in one turn, so that a small request never waits long for a large one.
@@ -23,8 +21,12 @@ class _Job:
     model: Served
     records: Sequence[Record]
     values: int
-    state: Carry | None
-    answer: asyncio.Future[Outcome]
+    answer: asyncio.Future[None]
+
+    @property
+    def kind(self) -> tuple[Served, bool]:
+        """Equal for jobs that may share a batch."""
+        return self.model, self.records[0].state is None
 
 
 class Batcher:
@@ -37,31 +39,25 @@ class Batcher:
         self._on_batch = on_batch
         self._pace: dict[Served, float] = {}  # seconds a value
 
-    async def run(
-        self, model: Served, records: Sequence[Record], values: int, state: Carry | None = None
-    ) -> Outcome:
-        """Run a request's records, or a stream's one chunk from its state. Raise RecordError on a failure."""
+    async def run(self, model: Served, records: Sequence[Record], values: int) -> None:
+        """Give a request's checked records their outputs, or raise RecordError."""
         loop = asyncio.get_running_loop()
-        self._waiting.append(job := _Job(model, records, values, state, loop.create_future()))
+        self._waiting.append(job := _Job(model, records, values, loop.create_future()))
         if self._running < self._threads:
             loop.call_soon(self._dispatch)  # after the other requests that arrived in this turn of the loop
-        outcome = await job.answer
-        outcome.raise_first_failure()
-        return outcome
+        await job.answer
+        raise_first_fault(records)
 
     def _dispatch(self) -> None:
         while self._waiting and self._running < self._threads:
             jobs = self._take()
             model, records = jobs[0].model, [record for job in jobs for record in job.records]
-            states = [job.state for job in jobs if job.state] or None
             is_long = jobs[0].values * self._pace.get(model, WIDE_SECONDS / TURN_VALUES) > WIDE_SECONDS
             alone = not self._running and not self._waiting and len(jobs) == 1 and is_long
             self._running += 1
             self._on_batch(model.name, len(records))
-            columns = as_columns(model.signature.inputs, records)
-            call = asyncio.get_running_loop().run_in_executor(
-                self._pool, model.engine.run, columns, states, "any" if alone else "caller"
-            )
+            run = partial(model.engine.run, records, "any" if alone else "caller", checked=True)
+            call = asyncio.get_running_loop().run_in_executor(self._pool, run)
             call.add_done_callback(partial(self._deliver, jobs, time.perf_counter()))
 
     def _take(self) -> list[_Job]:
@@ -71,23 +67,21 @@ class Batcher:
         room = min(share, TURN_VALUES) - oldest.values
         jobs, self._waiting = [oldest], []
         for job in later:
-            if job.values <= room and job.model is oldest.model and bool(job.state) == bool(oldest.state):
+            if job.values <= room and job.kind == oldest.kind:
                 jobs.append(job)
                 room -= job.values
             else:
                 self._waiting.append(job)
         return jobs
 
-    def _deliver(self, jobs: Sequence[_Job], began: float, call: asyncio.Future[Outcome]) -> None:
+    def _deliver(self, jobs: Sequence[_Job], began: float, call: asyncio.Future[Sequence[Record]]) -> None:
         self._pace[jobs[0].model] = (time.perf_counter() - began) / max(1, sum(job.values for job in jobs))
         self._running -= 1
         self._dispatch()
-        stop = 0
         for job in jobs:
-            start, stop = stop, stop + len(job.records)
             if job.answer.cancelled():
                 continue
             if error := call.exception():
                 job.answer.set_exception(error)
             else:
-                job.answer.set_result(call.result().part(start, stop))
+                job.answer.set_result(None)

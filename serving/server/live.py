@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from serving.carry import Carry
-from serving.engine import Outcome
+from serving.records import Record
 from serving.server.limits import Limits, Refusal
 from serving.server.protocol import Request
 from serving.server.served import Served
@@ -36,9 +36,9 @@ class LiveStreams:
         return len(self._entries)
 
     async def advance(
-        self, model: Served, request: Request, run: Callable[[Carry], Awaitable[Outcome]]
-    ) -> Outcome:
-        """Call `run` on the stream's state, and keep the next state only if it succeeds."""
+        self, model: Served, request: Request, chunk: Record, run: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Give `chunk` the stream's state and call `run`; keep the next state only if it succeeds."""
         key = (model.name, request.sequence_id)
         self._expire()
         if key not in self._entries:
@@ -55,13 +55,12 @@ class LiveStreams:
         entry.requests += 1
         try:
             async with entry.turn:
-                state = model.engine.initial if request.sequence_start else entry.state
-                if state is None:
+                chunk.state = model.engine.initial if request.sequence_start else entry.state
+                if chunk.state is None:
                     raise self._not_open(key)
-                outcome = await run(state)
-                entry.state = None if request.sequence_end else outcome.carries[0]
+                await run()
+                entry.state = None if request.sequence_end else chunk.state
                 self._expired.pop(key, None)
-                return outcome
         finally:
             entry.requests -= 1
             self._touch(key)

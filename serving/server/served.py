@@ -77,16 +77,15 @@ class Served:
                 for tensor, block in zip(inputs, blocks, strict=True)
             ]
             try:
-                records.append(check_record(inputs, arrays if len(arrays) > 1 else arrays[0]))
+                records.append(Record(check_record(inputs, arrays if len(arrays) > 1 else arrays[0])))
             except RecordError as error:
                 raise RecordError(error.cause, row) from None
         return records, values
 
-    def blocks(
-        self, request: protocol.Request, outputs: Sequence[Sequence[np.ndarray]]
-    ) -> dict[str, np.ndarray]:
+    def blocks(self, request: protocol.Request, records: Sequence[Record]) -> dict[str, np.ndarray]:
         """Stack each output's rows. Those with a time axis get zeros up to the request's number of steps."""
-        if len(outputs[0]) == 1 and len(request.tensors) == len(self._inputs):  # one row, with no padding
+        outputs = list(zip(*(record.outputs for record in records), strict=True))
+        if len(records) == 1 and len(request.tensors) == len(self._inputs):  # one row, with no padding
             return {name: rows[0][None] for name, rows in zip(self._outputs, outputs, strict=True)}
         steps = {
             t.clock: request.tensors[t.name].shape[1] for t in self.signature.inputs if t.clock is not None

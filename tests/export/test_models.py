@@ -234,24 +234,17 @@ def test_a_model_that_looks_ahead_is_refused_for_streaming(layer, path):
 
 
 def test_a_wrong_export_leaves_the_old_file(path, monkeypatch):
-    path.write_text("old")
+    old = kg.export_onnx(chain(gru()), path).path.read_bytes()
     monkeypatch.setitem(native.ONNX_ORDERS, "zrn", "rzn")
     with pytest.raises(ValueError, match="differs from Keras"):
         kg.export_onnx(chain(gru()), path)
-    assert [(p.name, p.read_text()) for p in path.parent.iterdir()] == [("model.onnx", "old")]
+    assert [(p.name, p.read_bytes()) for p in path.parent.iterdir()] == [("model.onnx", old)]
 
 
 def test_an_operation_that_onnx_lacks_is_named(path):
     with pytest.raises(ValueError, match="Lgamma"):
         kg.export_onnx(chain(gru(), layers.Lambda(tf.math.lgamma, output_shape=(None, 4))), path)
     assert not path.exists()
-
-
-def test_a_folder_of_other_files_is_not_replaced(tmp_path):
-    (tmp_path / "thesis.txt").write_text("years of work")
-    with pytest.raises(ValueError, match="holds other files"):
-        kg.export_saved_model(chain(gru()), tmp_path)
-    assert (tmp_path / "thesis.txt").exists()
 
 
 def test_a_saved_model_made_beside_a_gpu_loads_with_tensorflow_alone(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from keras_gated.raft import moving_textures
 from serving.cli import main
 from serving.flow.formats import read_flow, to_colours, write_flow
-from serving.flow.frames import read_image
+from serving.flow.images import read_image
 
 SCENE = moving_textures(1, (64, 100))[0][0][0].astype(np.uint8)
 FRAMES = [SCENE[:, left : left + 80] for left in (0, 2, 5)]

@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import onnx
 import pytest
@@ -61,10 +62,19 @@ def test_large_is_exported(large, tmp_path):
 
 def test_a_wrong_conversion_leaves_the_old_file(large, small_export, tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_file, "_convert", lambda _: onnx.load(small_export.path))
-    (tmp_path / "raft.onnx").write_text("old")
+    (tmp_path / "raft.onnx").write_bytes(old := small_export.path.read_bytes())
     with pytest.raises(MismatchError):
         kg.export_onnx(large, tmp_path / "raft.onnx")
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [old]
+
+
+def test_only_an_earlier_raft_is_replaced(small, small_export, tmp_path):
+    (weights := tmp_path / "raft.npz").write_text("weights")
+    with pytest.raises(ValueError, match="not an earlier ONNX export of RAFT"):
+        kg.export_onnx(small, weights)
+    assert weights.read_text() == "weights"
+    with pytest.raises(ValueError, match="not an earlier ONNX export of a sequence model"):
+        kg.export_onnx(keras.Sequential([keras.Input((None, 2)), kg.GRU(2)]), small_export.path)
 
 
 def test_saved_model(small, session, tmp_path):

@@ -1,10 +1,11 @@
 import cv2
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from PIL import Image
+from PIL import Image, ImageOps
 
 from serving.errors import ServingError
 from serving.flow.formats import read_flow, to_colours, write_flow
@@ -89,3 +90,39 @@ def test_a_photo_is_turned_upright_and_a_cut_one_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-900])
     with pytest.raises(ServingError, match="damaged"):
         to_rgb(path)
+
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3))
+GREY = PIXELS[..., [0, 0, 0]]
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("uint8", 1), ("uint16", 257), ("float32", 1)])
+def test_tiff_in_any_layout(tmp_path, dtype, scale):
+    path, stored = tmp_path / "frame.tif", (PIXELS * scale).astype(dtype)
+    for image, options, wanted in [
+        (stored.transpose(2, 0, 1), {"photometric": "rgb", "planarconfig": "separate"}, PIXELS),
+        (np.dstack([stored, stored[..., 0]]), {"photometric": "rgb", "extrasamples": ["unassalpha"]}, PIXELS),
+        (stored[..., 0], {"compression": "lzw"}, GREY),
+        *([(stored[..., 0], {"photometric": "miniswhite"}, 255 - GREY)] if dtype != "float32" else []),
+    ]:
+        tifffile.imwrite(path, image, **options)
+        np.testing.assert_array_equal(to_rgb(path), wanted)
+    path.write_bytes(path.read_bytes()[:60])
+    with pytest.raises(ServingError, match="damaged"):
+        to_rgb(path)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_tiff_is_turned_upright_as_pillow_turns_it(tmp_path, orientation):
+    tifffile.imwrite(path := tmp_path / "a.tif", PIXELS.astype("u1"), extratags=[(274, 3, 1, orientation)])
+    with Image.open(path) as image:
+        np.testing.assert_array_equal(to_rgb(path), np.asarray(ImageOps.exif_transpose(image)))
+
+
+@pytest.mark.parametrize("white", [15, 255, 1023, 65535])
+@pytest.mark.parametrize("kind", ["P2", "P5"])
+def test_white_in_a_pgm_is_its_maxval(tmp_path, kind, white):
+    values = np.array([0, white // 3, white], ">u2" if white > 255 else "u1")
+    body = values.tobytes() if kind == "P5" else " ".join(map(str, values)).encode() + b"\n"
+    (path := tmp_path / "frame.pgm").write_bytes(f"{kind}\n# 1 2 3\n3 1\n{white}\n".encode() + body)
+    np.testing.assert_allclose(to_rgb(path)[0, :, 1], [0, 85, 255], atol=0.01)

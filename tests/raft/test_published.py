@@ -10,7 +10,7 @@ import tensorflow as tf
 from benchmarks.flow.peer import torchvision
 from keras_gated.raft import RAFT, SequenceLoss, checkpoints, moving_textures
 from serving.flow.formats import read_flow
-from serving.flow.frames import read_image
+from serving.flow.images import read_image
 from serving.flow.scores import Scores
 
 MIDDLEBURY = "frame10.png", "frame11.png", "flow10.flo"

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.serving import models
+from tests.serving.tables import spill
 
 
 def export_fixture(name):
@@ -18,3 +19,16 @@ language = export_fixture("language")
 conditioned = export_fixture("conditioned")
 clocks = export_fixture("clocks")
 video = export_fixture("video")
+fixed = export_fixture("fixed")
+
+
+@pytest.fixture(scope="session")
+def nameless(tmp_path_factory):
+    return models.classifier(tmp_path_factory.mktemp("models") / "nameless.onnx", features=())
+
+
+@pytest.fixture(params=["in memory", "on disk"])
+def sorted_where(request, monkeypatch):
+    """Runs a test again as if its table were too large for memory, in batches of a few rows."""
+    if request.param == "on disk":
+        spill(monkeypatch)

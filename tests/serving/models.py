@@ -1,7 +1,7 @@
 """Small exports written by hand, each with a NumPy function that answers one record."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ import onnx
 from serving.signature import Signature, State, Tensor
 
 WIDTH, UNITS, VOCABULARY = 3, 5, 7
+FEATURES = ("a", "b", "c")
 
 # Turns the optional `lengths` input into a count for each row of `x`.
 COUNTS = """
@@ -67,11 +68,11 @@ def gru_nodes(source):
         next = Squeeze(hn, zero)"""
 
 
-SEQUENCE = Tensor("x", "float32", (None, WIDTH), clock=0, lengths="lengths")
+SEQUENCE = Tensor("x", "float32", (None, WIDTH), clock=0, lengths="lengths", features=FEATURES)
 HIDDEN = State("h", "next", "float32", (UNITS,))
 
 
-def classifier(path, seed=0):
+def classifier(path, seed=0, features=FEATURES):
     """A bidirectional GRU's last states: any padding that it read would change the answer."""
     weights = gru_weights(np.random.default_rng(seed), 2)
     text = f"""(float[n, t, {WIDTH}] x, int32[k] lengths) => (float[n, {2 * UNITS}] y) {{ {COUNTS}
@@ -81,7 +82,9 @@ def classifier(path, seed=0):
         both = Transpose<perm=[1, 0, 2]>(hn)
         y = Flatten(both) }}"""
     outputs = (Tensor("y", "float32", (2 * UNITS,)),)
-    signature = Signature((SEQUENCE,), outputs, "padded", routes=("gru: GRU, a native operator",))
+    signature = Signature(
+        (replace(SEQUENCE, features=features),), outputs, "padded", routes=("gru: GRU, a native operator",)
+    )
     return Export(
         save(path, text, signature, **weights),
         lambda x: np.concatenate([gru_steps(weights, x)[-1], gru_steps(weights, x[::-1], direction=1)[-1]]),
@@ -210,6 +213,20 @@ def mean(path, batching="equal"):
     inputs = (Tensor("x", "float32", (None, WIDTH), clock=0),)
     signature = Signature(inputs, (Tensor("y", "float32", ()),), batching, reason="it averages over time")
     return Export(save(path, text, signature, axes=np.int64(axes)), np.mean)
+
+
+def fixed(path, shape=(24, WIDTH), features=FEATURES):
+    """A weighted sum of a record of fixed shape, to which the order of steps and features matters."""
+    weights = np.random.default_rng(5).normal(size=shape).astype("float32")
+    text = f"""(float[n, {", ".join(map(str, shape))}] x) => (float[n, 1] y) {{
+        flat = Flatten(x)
+        y = MatMul(flat, weights) }}"""
+    inputs = (Tensor("x", "float32", shape, features=features),)
+    signature = Signature(inputs, (Tensor("y", "float32", (1,)),), "equal")
+    return Export(
+        save(path, text, signature, weights=weights.reshape(-1, 1)),
+        lambda x: np.array([(np.reshape(x, shape) * weights).sum()]),
+    )
 
 
 def sequences(lengths, seed=0, shape=(WIDTH,)):

@@ -8,6 +8,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from serving import ReadOptions, predict_file
+from serving.files import csv_rows, csv_table, parquet, sorting
+
+
+def spill(monkeypatch):
+    """Lower the limits, so that a small table takes the route of one that does not fit in memory."""
+    monkeypatch.setattr(sorting, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(sorting, "BATCH_BYTES", 400)
+    monkeypatch.setattr(csv_table, "KEPT_BYTES", 0)
+    monkeypatch.setattr(csv_rows, "BLOCK_BYTES", 700)
+    monkeypatch.setattr(parquet, "BATCH_VALUES", 40)
 
 
 def write_parquet(path, ids, records, **options):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from serving import ReadOptions, ServingError, jsonio, predict_file
-from serving.files import job_folder, shards
+from serving.files import job_folder
 from tests.serving import models
 from tests.serving.models import UNITS, assert_close, sequences
 from tests.serving.tables import long_rows, read_rows, write_csv, write_jsonl, write_parquet
@@ -124,15 +124,15 @@ def test_a_job_folder_in_use_foreign_or_newer_is_left_alone(classifier, source, 
 
 def interrupt(monkeypatch, *arguments, **options):
     """Run a job until three shards are saved."""
-    calls, settle = iter(range(3)), shards.settle
+    calls, save = iter(range(3)), job_folder.JobFolder.save
 
     def counted(*given):
+        save(*given)
         if next(calls) == 2:
             raise KeyboardInterrupt
-        return settle(*given)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(shards, "settle", counted)
+        patch.setattr(job_folder.JobFolder, "save", counted)
         predict_file(*arguments, shard_size=1, **options)
 
 
@@ -140,14 +140,18 @@ def interrupt(monkeypatch, *arguments, **options):
     ("change", "resumed"), [(None, 3), ("model", 0), ("input", 2), ("option", 0), ("cut", 2)]
 )
 def test_saved_work_is_used_only_where_nothing_changed(tmp_path, monkeypatch, change, resumed):
-    export, records, features = models.classifier(tmp_path / "model.onnx"), list(RECORDS), ["a,b,c"]
+    export, records, features = (
+        models.classifier(tmp_path / "model.onnx", features=()),
+        list(RECORDS),
+        ["a,b,c"],
+    )
     source, output = (
         write_csv(tmp_path / "in.csv", sorted(long_rows("abcde", records))),
         tmp_path / "out.jsonl",
     )
-    interrupt(monkeypatch, export.path, source, output)
+    interrupt(monkeypatch, export.path, source, output, ReadOptions(features=features))
     if change == "model":
-        export = models.classifier(export.path, seed=9)
+        export = models.classifier(export.path, seed=9, features=())
     elif change == "input":
         records[1] = records[1] + 1
         write_csv(source, sorted(long_rows("abcde", records)))
@@ -168,8 +172,8 @@ def test_a_stored_job_folder_of_format_1_resumes(tagger, source, tmp_path):
 
 
 def test_an_input_that_changes_under_the_job_is_noticed(classifier, tmp_path, monkeypatch):
-    source, settle = write_jsonl(tmp_path / "in.jsonl", [x.tolist() for x in RECORDS]), shards.settle
-    monkeypatch.setattr(shards, "settle", lambda *given: source.write_text("\n") and settle(*given))
+    source = write_jsonl(tmp_path / "in.jsonl", [x.tolist() for x in RECORDS])
+    monkeypatch.setattr(job_folder.JobFolder, "save", lambda *_: source.write_text("\n"))
     with pytest.raises(ServingError, match="changed while"):
         predict_file(classifier.path, source, tmp_path / "out.csv")
 

@@ -46,7 +46,7 @@ SAVED_AS = {
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
-def test_files_as_people_save_them(classifier, tmp_path, form):
+def test_files_as_people_save_them(classifier, tmp_path, form, sorted_where):
     path = write_csv(tmp_path / "in.csv", ROWS)
     path.write_bytes(SAVED_AS[form](path.read_text()).encode())
     assert_close(run(classifier, path), expected(classifier, IDS, RECORDS))
@@ -84,12 +84,12 @@ def test_time_zones_count(classifier, tmp_path):
 def test_ambiguous_dates_are_not_guessed(classifier, tmp_path):
     (x,) = sequences([2])
     path = write_csv(tmp_path / "in.csv", [("a", "01/02/2024", *x[0]), ("a", "02/01/2024", *x[1])])
-    with pytest.raises(ServingError, match=r"line 2: '01/02/2024'.*--dates"):
+    with pytest.raises(ServingError, match=r"line 3: '02/01/2024' and '01/02/2024'.*--time-format.*--dates"):
         run(classifier, path)
     assert_close(run(classifier, path, dates="month-first"), expected(classifier, "a", [x]))
     assert_close(run(classifier, path, dates="day-first"), expected(classifier, "a", [x[::-1]]))
     write_csv(path, [("a", "13/02/2024", *x[0]), ("a", "02/14/2024", *x[1])])
-    with pytest.raises(ServingError, match="change places"):
+    with pytest.raises(ServingError, match=r"No one format .* line 3 has '02/14/2024'.*--time-format"):
         run(classifier, path)
 
 
@@ -114,7 +114,7 @@ def test_ambiguous_numbers_are_not_guessed(classifier, tmp_path):
         (("7", 1, 1), "the row has 3 cells"),
     ],
 )
-def test_a_bad_row_spoils_its_sequence_only(classifier, tmp_path, row, cause):
+def test_a_bad_row_spoils_its_sequence_only(classifier, tmp_path, row, cause, sorted_where):
     path = write_csv(tmp_path / "in.csv", [(), *ROWS, row])
     place = f"in.csv, line {len(ROWS) + 3}"
     with pytest.raises(ServingError, match=rf"{place} \(id '7'\): {cause}"):
@@ -129,7 +129,7 @@ def test_a_row_without_an_id_is_reported(classifier, tmp_path):
         run(classifier, write_csv(tmp_path / "in.csv", [("", 0, 1, 1, 1), *ROWS]))
 
 
-def test_a_long_table_in_parquet(classifier, tmp_path):
+def test_a_long_table_in_parquet(classifier, tmp_path, sorted_where):
     rows = [(key, datetime(2024, 1, 1 + t), *values) for key, t, *values in ROWS]
     table = pa.table(list(zip(*rows, strict=True)), ["device", "at", "a", "b", "c"])
     options = {"id_column": "device", "time_column": "at"}
@@ -142,7 +142,7 @@ def test_a_long_table_in_parquet(classifier, tmp_path):
         run(classifier, path, **options)
 
 
-def test_an_input_without_steps_must_be_constant(conditioned, tmp_path):
+def test_an_input_without_steps_must_be_constant(conditioned, tmp_path, sorted_where):
     h = np.linspace(-1, 1, UNITS)
     columns = dict(zip(NAMES, zip(*ROWS, strict=True), strict=True))
     pq.write_table(pa.table({**columns, "h": [h] * len(ROWS)}), path := tmp_path / "in.parquet")

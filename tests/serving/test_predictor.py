@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serving import ModelError, Predictor, RecordError, ServingError, batching
+from serving.records import Record
 from serving.signature import METADATA_KEY, Signature, Tensor
 from tests.serving import models
 from tests.serving.models import UNITS, WIDTH, assert_close, sequences
@@ -164,11 +165,12 @@ def test_one_predictor_serves_several_threads(tagger):
 def test_batches_cover_every_record_once_and_fit_the_budget(shapes):
     clip = Tensor("x", "float32", (None, None, None), clock=0)
     clips = [np.broadcast_to(np.float32(0), (steps, side, side)) for steps, side in shapes]
-    batches = batching.plan(Signature((clip,), (clip,), "padded"), [clips])
-    assert sorted(index for batch in batches for index in batch) == list(range(len(clips)))
+    records = [Record([x], index) for index, x in enumerate(clips)]
+    batches = batching.plan(Signature((clip,), (clip,), "padded"), records)
+    assert sorted(record.id for batch in batches for record in batch) == list(range(len(clips)))
     for batch in batches:
-        assert len({clips[index].shape[1:] for index in batch}) == 1
-        assert len(batch) == 1 or len(batch) * max(clips[i].size for i in batch) <= batching.MAX_ELEMENTS
+        assert len({clips[record.id].shape[1:] for record in batch}) == 1
+        assert len(batch) == 1 or len(batch) * max(clips[r.id].size for r in batch) <= batching.MAX_ELEMENTS
 
 
 @pytest.mark.parametrize(("chosen", "expected"), [({}, "1"), ({"ORT_DISABLE_TELEMETRY": "0"}, "0")])

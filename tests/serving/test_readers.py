@@ -28,7 +28,8 @@ def test_parquet_with_nested_lists(tagger, tmp_path, kind):
     assert_close(results, expected(tagger, IDS, RECORDS))
 
 
-def test_parquet_with_a_list_for_each_variable(classifier, tmp_path):
+def test_parquet_with_a_list_for_each_variable(nameless, tmp_path):
+    classifier = nameless
     columns = {
         name: [x[:, i].tolist() for x in RECORDS] for name, i in zip("cabd", (2, 0, 1, 0), strict=True)
     }

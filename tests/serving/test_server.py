@@ -19,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from serving import RecordError
+from serving.records import Record
 from serving.server.batcher import Batcher
 from serving.server.served import Served
 from tests.serving.models import UNITS, WIDTH, assert_close, sequences
@@ -182,36 +183,36 @@ def test_waiting_requests_share_batches_and_fail_alone(video):
     batcher = Batcher(1, lambda _, rows: sizes.append(rows))
     clips = sequences([3, 5, 4], shape=(2, 3)) + sequences([2], shape=(1, 1))
 
+    records = [Record([clip], state=state) for state in (None, model.engine.initial) for clip in clips]
+
     async def together():
-        calls = [
-            batcher.run(model, [[clip]], clip.size, state)
-            for state in (None, model.engine.initial)
-            for clip in clips
-        ]
+        calls = [batcher.run(model, [record], record.arrays[0].size) for record in records]
         return await asyncio.gather(*calls, return_exceptions=True)
 
-    for clip, outcome in zip(clips * 2, asyncio.run(together()), strict=True):
+    for clip, record, error in zip(clips * 2, records, asyncio.run(together()), strict=True):
         if clip.shape[1] == 1:
-            assert isinstance(outcome, RecordError)
+            assert isinstance(error, RecordError)
         else:
-            assert_close([rows[0] for rows in outcome.outputs], video.reference(clip))
+            assert_close(record.outputs, video.reference(clip))
     assert sizes == [4, 4]
 
 
 def test_a_slow_model_gets_every_core_of_an_idle_server(tagger, monkeypatch):
     model, batcher, (x,) = Served(tagger.path, 2), Batcher(2, lambda *_: None), sequences([3])
-    run, threads = model.engine.run, []
+    run, threads, records = model.engine.run, [], [Record([x]), Record([x])]
 
-    def slow(columns, states, how):
+    def slow(records, how, **options):
         threads.append(how)
         time.sleep(0.01)
-        return run(columns, states, how)
+        return run(records, how, **options)
 
     async def in_turn():
-        return [await batcher.run(model, [[x]], x.size) for _ in range(2)]
+        for record in records:
+            await batcher.run(model, [record], x.size)
 
     monkeypatch.setattr(model.engine, "run", slow)
-    assert_close(asyncio.run(in_turn())[1].outputs[0][0], tagger.reference(x))
+    asyncio.run(in_turn())
+    assert_close(records[1].outputs[0], tagger.reference(x))
     assert threads == ["caller", "any"]
 
 

@@ -1,0 +1,72 @@
+"""Turns finished records into rows to write, and checks that what was read is what was written."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from serving.errors import ServingError
+from serving.files import nested
+from serving.files.source import Source
+from serving.records import Record
+from serving.signature import Tensor
+
+
+class Books:
+    """Counts a job's records in and out.
+
+    Attributes:
+        keys: The columns that say which record a row is: the id and, for a window, its end time.
+        schema, rejects_schema: Those of the two files.
+        written, rejected: The rows made for each.
+    """
+
+    def __init__(self, source: Source, outputs: Sequence[Tensor]) -> None:
+        self._source, self._outputs = source, outputs
+        self._keys = [source.id_field, *([] if source.end_field is None else [source.end_field])]
+        self.keys = [field.name for field in self._keys]
+        self.schema = self._schema({tensor.name: nested.arrow_type(tensor) for tensor in outputs})
+        self.rejects_schema = self._schema({"place": pa.string(), "cause": pa.string()})
+        self.written = self.rejected = self._read = self._rows = 0
+
+    def read(self) -> Iterator[Record]:
+        """The source's records."""
+        for record in self._source.records:
+            self._read += 1
+            yield record
+
+    def results(self, records: Sequence[Record]) -> pa.Table:
+        """The rows of the output, for those of the records that have outputs."""
+        good = [record for record in records if record.outputs]
+        columns = [nested.from_rows(t, [r.outputs[i] for r in good]) for i, t in enumerate(self._outputs)]
+        table = self._table(good, columns, self.schema)
+        self.written += table.num_rows
+        return table
+
+    def rejects(self, bad: Sequence[Record]) -> pa.Table:
+        """The rows of the rejects file."""
+        table = self._table(bad, [[r.place for r in bad], [r.fault for r in bad]], self.rejects_schema)
+        self.rejected += table.num_rows
+        return table
+
+    def check(self, path: Path) -> None:
+        """Raise ServingError unless every record, and every row of the input, is in one of the two files."""
+        rows = self._source.rows()
+        if self._read != self.written + self.rejected or rows != self._rows:
+            raise ServingError(
+                f"{path} has {rows:,} rows, which gave {self._read:,} records, but the {self.written:,} "
+                f"written and {self.rejected:,} rejected account for {self._rows:,} rows. Nothing was "
+                "replaced. Check that the file is whole, and if it is, report this fault."
+            )
+        if not self._read:
+            raise ServingError(f"{path} holds no records, so nothing was written.")
+
+    def _table(self, records: Sequence[Record], columns: Sequence[object], schema: pa.Schema) -> pa.Table:
+        self._rows += sum(record.rows for record in records)
+        keys = [[record.id for record in records], [record.end for record in records]]
+        arrays = [pa.array(values, field.type) for values, field in zip(keys, self._keys, strict=False)]
+        return pa.table([*arrays, *columns], schema=schema)
+
+    def _schema(self, columns: dict[str, pa.DataType]) -> pa.Schema:
+        renamed = [(f"{name}_output" if name in self.keys else name, kind) for name, kind in columns.items()]
+        return pa.schema([*self._keys, *renamed])

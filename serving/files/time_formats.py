@@ -1,0 +1,97 @@
+"""The `strptime` formats that a time could be written in, worked out from one example."""
+
+import re
+from collections.abc import Iterator
+
+MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
+WEEKDAYS = "monday tuesday wednesday thursday friday saturday sunday".split()  # noqa: SIM905
+
+_YEAR, _MONTH, _DAY = r"(19|20)\d\d", "(0[1-9]|1[0-2])", r"(0[1-9]|[12]\d|3[01])"
+# Dates that are numbers too, and that sort differently as numbers. Every cell must have the pattern.
+LIKE_NUMBERS = {
+    "%d%m%Y": f"^{_DAY}{_MONTH}{_YEAR}$",
+    "%m%d%Y": f"^{_MONTH}{_DAY}{_YEAR}$",
+    "%d%m%y": rf"^{_DAY}{_MONTH}\d\d$",
+    "%m%d%y": rf"^{_MONTH}{_DAY}\d\d$",
+    "%m%Y": f"^{_MONTH}{_YEAR}$",
+    "%m.%Y": rf"^(0?[1-9]|1[0-2])\.{_YEAR}$",
+    "%Y.%m": rf"^{_YEAR}\.(0?[1-9]|1[0-2])$",
+    "%d.%m": rf"^{_DAY}\.{_MONTH}$",
+}
+ORDINAL = r"(\d)(st|nd|rd|th)\b"
+
+_ZONE = r"(?P<before_zone>\s*(UTC|GMT)?)(?P<zone>[+-]\d\d(:?\d\d)?)"
+_TOKEN = re.compile(
+    rf"(?P<clock>(?P<colons>\d\d?:\d\d(?P<seconds>:\d\d((?P<mark>[.,])\d+)?)?)(?P<half>\s*[ap]m\b)?({_ZONE})?)"
+    r"|(?P<number>\d+)|(?P<word>[^\W\d_]+)|(?P<space>\s+)|.",
+    re.IGNORECASE | re.DOTALL,
+)
+_PACKED = re.compile(rf"\d{{8}}(?P<gap>[T _-])(\d{{4}}|(?P<seconds>\d{{6}}))(?P<z>Z)?({_ZONE})?")
+# The orders that a date's parts come in, by their number. Nobody writes the year, the day and then the month.
+_ORDERS = {0: [""], 1: [], 2: ["dm", "md", "my", "ym"], 3: ["dmy", "mdy", "ymd"]}
+
+
+def candidates(example: str, dates: str | None) -> list[str]:
+    """Return the formats that have the example's layout. `dates` is "day-first", "month-first" or None."""
+    if packed := _PACKED.fullmatch(example):
+        return [
+            f"%Y%m%d{packed['gap']}%H%M{'%S' * bool(packed['seconds'])}{packed['z'] or ''}{_zone(packed)}"
+        ]
+    tokens = list(_TOKEN.finditer(re.sub(ORDINAL, r"\1", example)))
+    fields = [token for token in tokens if token["number"] or _names(token, MONTHS, "%b", "%B")]
+    date, rest = fields[:3], fields[3:]  # as in 1.2.2024 10.05, a clock need not have colons
+    clocks = sum(bool(token["clock"]) for token in tokens) + bool(rest)
+    if clocks > 1 or len(rest) > 3 or not (date or clocks):
+        return []
+    has_weekday = any(_names(token, WEEKDAYS, "%a", "%A") for token in tokens)
+    found: dict[str, str] = {}
+    for order in _ORDERS[len(date)]:
+        if "d" in order or not (has_weekday or (order and clocks)):  # those two need a day
+            roles = dict(zip(fields, [*order, "H", "M", "S"], strict=False))
+            found |= dict.fromkeys(_spellings(tokens, roles), order)
+    wanted = {"day-first": "dm", "month-first": "md"}.get(dates or "", "")
+    named = any(token["word"] for token in date)
+    chosen = [name for name, order in found.items() if order.startswith(wanted) and not named]
+    # 01-Feb-24 is never the year 2001.
+    return chosen or [name for name in found if not re.search("%y.*%[bB].*%d", name)]
+
+
+def shortenings(name: str) -> list[str]:
+    """A format, and the same without the fraction, seconds or clock that writers leave out at 0."""
+    forms = [name]
+    for ending in (r"(?<=%S)[.,]%f", r":%S", r"\W*(T|at )?%[HI]:%M( ?%p)?$"):
+        forms.append(re.sub(ending, "", forms[-1]))
+    return [form for form in dict.fromkeys(forms) if form]
+
+
+def _spellings(tokens: list[re.Match[str]], roles: dict[re.Match[str], str]) -> Iterator[str]:
+    if not tokens:
+        yield ""
+        return
+    for code in _codes(tokens[0], roles.get(tokens[0])):
+        yield from (code + rest for rest in _spellings(tokens[1:], roles))
+
+
+def _codes(token: re.Match[str], role: str | None) -> list[str]:
+    """The ways to write a token in a format, where it is the given part of a date."""
+    if token["clock"]:
+        fraction = f"{token['mark']}%f" if token["mark"] else ""
+        rest = f":%M{':%S' * bool(token['seconds'])}{fraction}"
+        half = token["half"] and f"{' ' * token['half'][0].isspace()}%p"
+        return [f"%I{rest}{half}{_zone(token)}" if half else f"%H{rest}{_zone(token)}"]
+    if role is None:
+        return _names(token, WEEKDAYS, "%a", "%A") or [" " if token["space"] else token[0].replace("%", "%%")]
+    if token["word"]:
+        return _names(token, MONTHS, "%b", "%B") if role == "m" else []
+    if role == "y":
+        return {2: ["%y"], 4: ["%Y"]}.get(len(token[0]), [])
+    return [f"%{role}"] if len(token[0]) <= 2 else []
+
+
+def _names(token: re.Match[str], names: list[str], short: str, full: str) -> list[str]:
+    word = token[0].lower()
+    return [short] * (word in [name[:3] for name in names]) + [full] * (word in names)
+
+
+def _zone(match: re.Match[str]) -> str:
+    return f"{match['before_zone']}%z" if match["zone"] else ""
