@@ -6,6 +6,7 @@ export ORT_DISABLE_TELEMETRY := 1
 
 demo: .venv/installed
 	$(BIN)/keras-gated demo
+	@echo "            (after . $(BIN)/activate, which puts that command on the PATH)"
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile

@@ -119,6 +119,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code: 1 for a failure, 2 for a wrong usage."""
     arguments = _parser().parse_args(argv)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # it announces itself at any log level
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="keras|tensorflow")
         return exit_code("keras-gated", arguments, ValueError, OSError, ImportError)

@@ -28,7 +28,7 @@ def raise_if_out_of_memory(error: Exception) -> None:
     """Raise MemoryError if that is what an error of onnxruntime means. It has no type for it."""
     words = r"bad.alloc|(failed to|cannot) allocate|out of memory|available memory|pthread_create"
     if isinstance(error, MemoryError) or re.search(words, str(error), re.IGNORECASE):
-        raise MemoryError(f"onnxruntime ran out of memory ({str(error).strip()[-200:]})") from error
+        raise MemoryError("onnxruntime could not get what the model needs") from error
 
 
 class Model:

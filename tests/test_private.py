@@ -62,6 +62,7 @@ def test_model_structure_losses_and_metrics():
     dense = keras.layers.Dense(1)
     model = keras.Sequential([keras.Input((2,), name="x"), keras.Sequential([dense])])
     assert dense in private.all_layers(model) and private.declared_inputs(model)[0].name == "x"
+    assert private.input_name(private.declared_inputs(model)[0]) == "x"
     assert private.declared_inputs(keras.Model()) == []
     assert private.takes_training(model) and not private.takes_training(keras.layers.ReLU())
     model.compile(loss="mse", metrics=["mae"])

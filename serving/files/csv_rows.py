@@ -161,7 +161,8 @@ class CsvRows:
     def _heights(self, cells: Sequence[pa.Array], faults: pa.Array, line: int) -> np.ndarray:
         """The number of lines of each row. Stop where a stray quote has made one cell of several rows."""
         heights = np.ones(len(faults), np.int64)
-        tall = [c for c in cells if self._quoted and re.search(rb"[\r\n]", characters(c))]
+        texts = zip(cells, map(characters, cells), strict=True) if self._quoted else ()
+        tall = [column for column, text in texts if b"\n" in text or b"\r" in text]
         for column in tall:
             heights += pc.count_substring_regex(column, _LINE_END).to_numpy()
         for row in np.flatnonzero(heights > 1).tolist():
@@ -187,15 +188,16 @@ class CsvRows:
         self, cells: Sequence[pa.Array], faults: pa.Array, lines: np.ndarray
     ) -> dict[int, list[int]]:
         """Joined files repeat the header. Return each one's row, and where it has the first one's columns."""
-        header, rows = self._header, set()
-        for key in (header.names[i] for i in (header.time, header.id) if i is not None):
-            word = re.split(r"[\s_]", key.strip("_"))[0]
-            for column in cells:
-                if word.encode().lower() in characters(column).lower():
-                    pattern = (
-                        '(?i)^\ufeff?"?' + r"[\s_]+".join(map(re.escape, re.split(r"[\s_]+", key))) + '"?$'
-                    )
-                    rows.update(np.flatnonzero(pc.match_substring_regex(column, pattern)).tolist())
+        header = self._header
+        rows: set[int] = set()
+        keys = [re.split(r"[\s_]+", header.names[i]) for i in (header.time, header.id) if i is not None]
+        spellings = "|".join(r"[\s_]+".join(map(re.escape, words)) for words in keys)
+        words = [max(words, key=len).encode().lower() for words in keys]
+        for column in cells:
+            text = characters(column).lower()
+            if any(word[:1] in text and word in text for word in words):  # one byte is far quicker to seek
+                matches = pc.match_substring_regex(column, f'(?i)^\ufeff?"?({spellings})"?$')
+                rows.update(np.flatnonzero(matches).tolist())
         found = {}
         for row in sorted(rows):
             names = [canonical(column[row].as_py().strip('\ufeff"')) for column in cells]

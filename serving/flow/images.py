@@ -20,7 +20,7 @@ _MAXVAL = re.compile(
 
 def read_image(path: str | os.PathLike[str]) -> np.ndarray:
     """Decode an image to RGB, upright. White is 255 in uint8, 65535 in uint16, and else as stored."""
-    content, cv2 = Path(path).read_bytes(), library("cv2")
+    cv2, content = library("cv2"), Path(path).read_bytes()
     try:
         image = _read_tiff(content) if content.startswith(_TIFF_STARTS) else None
     except (ValueError, IndexError, KeyError, RuntimeError) as error:

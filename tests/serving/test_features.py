@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -103,3 +104,8 @@ def test_only_an_export_with_names_needs_the_newer_format(classifier, nameless):
         json.loads(Predictor(e.path).signature.to_metadata()[METADATA_KEY]) for e in (nameless, classifier)
     ]
     assert [(s["format"], "features" in s["inputs"][0]) for s in stored] == [(1, False), (2, True)]
+
+
+def test_a_stored_export_of_format_2(classifier, tmp_path):
+    stored = models.Export(Path(__file__).parent / "stored" / "classifier-2.onnx", classifier.reference)
+    assert_close(run(stored, write(tmp_path / "long.csv", SHUFFLED)), expected(stored, IDS, RECORDS))
