@@ -47,7 +47,7 @@ oldest: .venv/installed-dev
 	$(BIN)/uv pip install -q -p $(OLDEST) -c $(OLDEST).txt -e ".[all,dev]"
 	$(OLDEST)/bin/pytest -q -n 2 --dist loadfile $(TESTS)
 
-bench: .venv/installed-dev $(patsubst %,.peers/%/installed,torch torchvision litserve mlserver)
+bench: .venv/installed-dev $(patsubst %,.peers/%/installed,torch jax torchvision litserve mlserver)
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.sweep --seed 2 --chart docs/sweep.png
 	$(BIN)/python -m benchmarks.serve

@@ -25,7 +25,7 @@ if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(PARTS):
         sys.exit(f"There is no part {sorted(unknown)}. Choose from {list(PARTS)}.")
     if len(sys.argv) == 2:
-        print(f"\nMatrix-product peak: {peak_flops() / 1e9:.0f} GFLOP/s")
+        print(f"\nPeak: {peak_flops() / 1e9:.0f} GFLOP/s")
         module, _, function = PARTS[sys.argv[1]].partition(".")
         getattr(importlib.import_module(f"benchmarks.{module}"), function)()
     else:  # a process each, so that no part inherits another's compiled code

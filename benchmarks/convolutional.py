@@ -12,10 +12,17 @@ from keras import ops
 import keras_gated as kg
 import serving
 from benchmarks.measure import clocked, interleave, peak_flops, print_table
-from benchmarks.steps import Torch, race
+from benchmarks.steps import Peer, race
 
 # Batch, steps, side, channels, filters. Kernels are 3 x 3.
-SHAPES = [(8, 10, 16, 8, 16), (8, 10, 32, 1, 32), (4, 8, 32, 16, 64), (2, 8, 64, 3, 16), (2, 4, 64, 16, 64)]
+SHAPES = [
+    (4, 12, 24, 2, 8),
+    (8, 10, 16, 8, 16),
+    (8, 10, 32, 1, 32),
+    (4, 8, 32, 16, 64),
+    (2, 8, 64, 3, 16),
+    (2, 4, 64, 16, 64),
+]
 COLUMN = "Batch, steps, side, in, filters"
 
 
@@ -25,87 +32,84 @@ def share_of_peak(shape: tuple[int, ...], gates: int, seconds: float) -> str:
     return f"{work / seconds / peak_flops():.0%}"
 
 
-def lstm() -> None:
+def lstm(shapes=SHAPES) -> None:
+    def stock(ours: keras.Layer, shape: tuple[int, ...]) -> keras.Layer:
+        layer = keras.layers.ConvLSTM2D(ours.filters, 3, padding="same", return_sequences=True)
+        layer.build(shape)
+        layer.set_weights(ours.get_weights())
+        return layer
+
+    compare(kg.ConvLSTM2D, stock, shapes)
+
+
+def gru(shapes=SHAPES) -> None:
+    def stock(ours: keras.Layer, shape: tuple[int, ...]) -> keras.Layer:
+        return keras.layers.RNN(PlainConvGRUCell(*ours.get_weights(), shape[2]), return_sequences=True)
+
+    compare(kg.ConvGRU2D, stock, shapes)
+
+
+def compare(kind: type, make_stock, shapes) -> None:
     rows, ratios = [], []
-    for shape in SHAPES:
-        batch, steps, side, channels, filters = shape
-        x = tf.random.normal((batch, steps, side, side, channels), seed=0)
-        ours, stock = (
-            m.ConvLSTM2D(filters, 3, padding="same", return_sequences=True) for m in (kg, keras.layers)
-        )
-        ours.build(x.shape), stock.build(tuple(x.shape))
-        stock.set_weights(ours.get_weights())
-        t = race(ours, stock, x, rounds=3)
-        ratios.append(t["stock"] / t["ours"])
-        times = [f"{t[who] * 1e3:.0f}" for who in ("ours", "stock")]
-        rows.append([shape, *times, f"{ratios[-1]:.2f}x", share_of_peak(shape, 4, t["ours"])])
-    rows.append(["Geometric mean", "", "", f"**{geometric_mean(ratios):.2f}x**", ""])
-    print_table("ConvLSTM2D training step, ms", [COLUMN, "Ours", "Keras", "Ratio", "Of peak"], rows)
+    with Peer("torch") as torch:
+        for shape in shapes:
+            batch, steps, side, channels, filters = shape
+            x = tf.random.normal((batch, steps, side, side, channels), seed=0)
+            ours = kind(filters, 3, padding="same", return_sequences=True)
+            ours.build(x.shape)
+            t, full = (
+                race(ours, make_stock(ours, tuple(x.shape)), x, [torch], to_input, 3)
+                for to_input in (False, True)
+            )
+            ratios.append([own[peer] / own["ours"] for own in (t, full) for peer in ("stock", "torch")])
+            times = [f"{t[who] * 1e3:.1f}" for who in ("ours", "stock", "torch")]
+            rows.append(
+                [
+                    shape,
+                    *times,
+                    share_of_peak(shape, len(ours.cell.gates), t["ours"]),
+                    *(f"{r:.2f}x" for r in ratios[-1]),
+                ]
+            )
+    rows.append(
+        ["Geometric mean", *[""] * 4, *(f"**{geometric_mean(c):.2f}x**" for c in zip(*ratios, strict=True))]
+    )
+    header = [
+        COLUMN,
+        "Ours",
+        "Keras",
+        "PyTorch",
+        "Of peak",
+        "To Keras",
+        "To PyTorch",
+        "With the input's gradient: to Keras",
+        "To PyTorch",
+    ]
+    print_table(f"{kind.__name__} training step, ms", header, rows)
 
 
 class PlainConvGRUCell(keras.Layer):
-    """The usual cell: three convolutions over the state and the input together."""
+    """The usual cell: one convolution of the input and the state for both gates, one for the candidate."""
 
-    def __init__(self, state: dict[str, np.ndarray], side: int) -> None:
+    def __init__(self, kernel: np.ndarray, recurrent: np.ndarray, bias: np.ndarray, side: int) -> None:
         super().__init__()
-        self.state_size, self.side = len(state["z.bias"]), side
-        self.convolutions = [keras.layers.Conv2D(self.state_size, 3, padding="same") for _ in "zrn"]
-        for name, convolution in zip("zrn", self.convolutions, strict=True):
-            kernel = state[f"{name}.weight"].transpose(2, 3, 1, 0)
-            convolution.build((None, side, side, kernel.shape[2]))
-            convolution.set_weights([kernel, state[f"{name}.bias"]])
+        self.state_size, self.side = recurrent.shape[-2], side
+        parts = (
+            np.split(w, [2 * self.state_size], -1) for w in (np.concatenate([kernel, recurrent], 2), bias)
+        )
+        self.convolutions = [keras.layers.Conv2D(n * self.state_size, 3, padding="same") for n in (2, 1)]
+        for convolution, weight, own in zip(self.convolutions, *parts, strict=True):
+            convolution.build((None, side, side, weight.shape[2]))
+            convolution.set_weights([weight, own])
 
     def get_initial_state(self, batch_size):
         return [ops.zeros((batch_size, self.side, self.side, self.state_size))]
 
     def call(self, x, states):
-        (h,), (to_z, to_r, to_n) = states, self.convolutions
-        both = ops.concatenate([h, x], -1)
-        z, r = ops.sigmoid(to_z(both)), ops.sigmoid(to_r(both))
-        h = z * h + (1 - z) * ops.tanh(to_n(ops.concatenate([r * h, x], -1)))
+        (h,), (to_gates, to_candidate) = states, self.convolutions
+        z, r = ops.split(ops.sigmoid(to_gates(ops.concatenate([x, h], -1))), 2, -1)
+        h = z * h + (1 - z) * ops.tanh(to_candidate(ops.concatenate([x, r * h], -1)))
         return h, [h]
-
-
-def gru() -> None:
-    rows, ratios = [], []
-    with Torch() as torch:
-        for shape in SHAPES:
-            batch, steps, side, channels, filters = shape
-            x, state = torch.prepare("ConvGRU", (batch, steps, side, side, channels), filters)
-            kernel, bias = (
-                np.concatenate([state[f"{gate}.{part}"] for gate in "zrn"]) for part in ("weight", "bias")
-            )
-            ours = kg.ConvGRU2D(filters, 3, padding="same", return_sequences=True)
-            ours.build(x.shape)
-            recurrent, kernel = np.split(kernel.transpose(2, 3, 1, 0), [filters], axis=2)
-            kg.load_arrays(ours, kernel, recurrent, bias, gate_order="zrn")
-            t = race(
-                ours,
-                keras.layers.RNN(PlainConvGRUCell(state, side), return_sequences=True),
-                x,
-                torch,
-                rounds=3,
-            )
-            ratios.append((t["stock"] / t["ours"], t["torch"] / t["ours"]))
-            times = [f"{t[who] * 1e3:.0f}" for who in ("ours", "stock", "torch")]
-            rows.append(
-                [shape, *times, *(f"{r:.2f}x" for r in ratios[-1]), share_of_peak(shape, 3, t["ours"])]
-            )
-    rows.append(
-        [
-            "Geometric mean",
-            "",
-            "",
-            "",
-            *(f"**{geometric_mean(c):.2f}x**" for c in zip(*ratios, strict=True)),
-            "",
-        ]
-    )
-    print_table(
-        "ConvGRU2D training step, ms",
-        [COLUMN, "Ours", "Keras loop", "PyTorch", "To Keras", "To PyTorch", "Of peak"],
-        rows,
-    )
 
 
 def served() -> None:

@@ -1,52 +1,55 @@
-"""A training step of the dense layers beside stock Keras and PyTorch."""
+"""A training step of the dense layers beside stock Keras on TensorFlow and on JAX, and PyTorch."""
 
 from statistics import geometric_mean
 
 import keras
+import tensorflow as tf
 
 import keras_gated as kg
 from benchmarks.measure import peak_flops, print_table
-from benchmarks.steps import Torch, race
+from benchmarks.steps import Peer, race
 
 SHAPES = [(1, 200, 16, 32), (32, 100, 32, 64), (32, 100, 64, 128), (64, 100, 128, 256), (20, 35, 650, 650)]
 OTHER_SHAPES = [(4, 50, 8, 24), (16, 300, 40, 96), (50, 23, 100, 200), (128, 40, 20, 48), (8, 80, 300, 400)]
+HEADER = [
+    "Batch, steps, in, units",
+    "Ours",
+    "Keras",
+    "PyTorch",
+    "JAX",
+    "To the fastest",
+    "Of peak",
+    "With the input's gradient",
+    "Of peak",
+]
 
 
 def main(names=("LSTM", "GRU", "SimpleRNN"), shapes=SHAPES) -> None:
-    with Torch() as torch:
+    with Peer("torch") as torch, Peer("jax") as jax:
         for name in names:
             rows, ratios = [], []
-            for *shape, units in shapes:
-                x, state = torch.prepare(name.removeprefix("Simple"), shape, units)
-                ours, stock = (
-                    getattr(module, name)(units, return_sequences=True) for module in (kg, keras.layers)
-                )
+            for batch, steps, features, units in shapes:
+                x = tf.random.normal((batch, steps, features), seed=0)
+                ours, stock = (getattr(m, name)(units, return_sequences=True) for m in (kg, keras.layers))
                 ours.build(x.shape), stock.build(x.shape)
-                kg.load_torch_weights(ours, state)
                 stock.set_weights(ours.get_weights())
-                t = race(ours, stock, x, torch)
-                batch, steps, features = shape
-                work = 2 * batch * steps * len(ours.cell.gates) * units * (2 * features + 3 * units)
-                ratios.append((t["stock"] / t["ours"], t["torch"] / t["ours"]))
-                times = [f"{t[who] * 1e3:.1f}" for who in ("ours", "graph", "xla", "torch")]
-                share = f"{work / t['ours'] / peak_flops():.0%}"
-                rows.append([(*shape, units), *times, *(f"{r:.2f}x" for r in ratios[-1]), share])
-            means = [f"**{geometric_mean(column):.2f}x**" for column in zip(*ratios, strict=True)]
-            header = [
-                "Batch, steps, in, units",
-                "Ours",
-                "Keras",
-                "Keras, XLA",
-                "PyTorch",
-                "To Keras",
-                "To PyTorch",
-                "Of peak",
-            ]
+                runs = [race(ours, stock, x, [torch, jax], to_input, rounds=3) for to_input in (False, True)]
+                ratios.append([min(t["stock"], t["torch"], t["jax"]) / t["ours"] for t in runs])
+                row = [
+                    (batch, steps, features, units),
+                    *(f"{runs[0][who] * 1e3:.2f}" for who in ("ours", "stock", "torch", "jax")),
+                ]
+                for passes, t, ratio in zip((2, 3), runs, ratios[-1], strict=True):
+                    work = 2 * batch * steps * len(ours.cell.gates) * units * (passes * features + 3 * units)
+                    row += [f"{ratio:.2f}x", f"{work / t['ours'] / peak_flops():.0%}"]
+                rows.append(row)
+            first, second = (f"**{geometric_mean(column):.2f}x**" for column in zip(*ratios, strict=True))
             print_table(
-                f"{name} training step, ms", header, [*rows, ["Geometric mean", "", "", "", "", *means, ""]]
+                f"{name} training step, ms",
+                HEADER,
+                [*rows, ["Geometric mean", *[""] * 4, first, "", second, ""]],
             )
 
 
 def other_shapes(names=("LSTM", "GRU", "SimpleRNN")) -> None:
-    """Shapes that the loop was not tuned on."""
     main(names, OTHER_SHAPES)

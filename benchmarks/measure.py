@@ -1,12 +1,13 @@
-"""Interleaved timing, the machine's matrix-product peak, and tables."""
+"""Interleaved timing, the machine's peak, and tables."""
 
 import functools
+import json
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-
-import numpy as np
 
 ROOT = Path(__file__).parent.parent
 
@@ -39,11 +40,20 @@ def interleave(
 
 @functools.cache
 def peak_flops() -> float:
-    """The best rate of a large float32 matrix product on all cores."""
-    size = 2048
-    matrix = np.random.default_rng(0).random((size, size), dtype=np.float32)
-    sample = clocked(lambda: matrix @ matrix, at_least=1e-9)
-    return 2 * size**3 / min(sample() for _ in range(12))
+    """The machine's limit. It is measured in another process, which may import what it likes."""
+    return float(
+        subprocess.run(
+            [sys.executable, "-m", "benchmarks.peak"], cwd=ROOT, capture_output=True, check=True
+        ).stdout
+    )
+
+
+def serve_requests(prepare: Callable[..., tuple[object, Sequence[Callable[[], float]]]]) -> None:
+    """Be a peer: a request makes a case and returns its answer, and an empty one times the case."""
+    for line in sys.stdin:
+        if request := json.loads(line):
+            answer, samplers = prepare(**request)
+        print(json.dumps(answer if request else min(sample() for sample in samplers)), flush=True)
 
 
 def peer_python(name: str) -> Path:

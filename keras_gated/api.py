@@ -1,14 +1,16 @@
 """The public names. Importing them also registers the layers, which loading a .keras file needs."""
 
+from typing import TYPE_CHECKING, Any
+
+import keras
+
 from keras_gated import datasets, plots
 from keras_gated.cells.base import Cell
 from keras_gated.cells.conv import ConvGRUCell, ConvLSTMCell, Convolutional, SepConvGRUCell
 from keras_gated.cells.gru import GRUCell
 from keras_gated.cells.lstm import LSTMCell
 from keras_gated.cells.simple import SimpleRNNCell
-from keras_gated.export.onnx_file import export_onnx
-from keras_gated.export.saved_model import export_saved_model
-from keras_gated.insight.trace import gradient_flow, trace
+from keras_gated.insight.explain import explain
 from keras_gated.layers.bidirectional import Bidirectional
 from keras_gated.layers.named import (
     GRU,
@@ -23,17 +25,39 @@ from keras_gated.layers.named import (
     SimpleRNN,
 )
 from keras_gated.layers.rnn import RNN, reset_states
-from keras_gated.raft.model import RAFT
-from keras_gated.training.trainer import Trainer
+from keras_gated.tensors import ON_TENSORFLOW
 from keras_gated.weights.arrays import load_arrays
-from keras_gated.weights.convert import convert
 from keras_gated.weights.pytorch import load_torch_weights
+
+if TYPE_CHECKING or ON_TENSORFLOW:
+    from keras_gated.export.onnx_file import export_onnx
+    from keras_gated.export.saved_model import export_saved_model
+    from keras_gated.insight.trace import gradient_flow, trace
+    from keras_gated.raft.model import RAFT
+    from keras_gated.training.trainer import Trainer
+    from keras_gated.weights.convert import convert
+else:
+
+    def _needs_tensorflow(name: str) -> Any:
+        def refuse(*args: Any, **kwargs: Any) -> None:
+            raise RuntimeError(
+                f"`kg.{name}` needs TensorFlow, and Keras's backend is {keras.backend.backend()}. "
+                "Save the model as a .keras file, and load it in a process with KERAS_BACKEND=tensorflow."
+            )
+
+        refuse.from_checkpoint = refuse
+        return refuse
+
+    export_onnx, export_saved_model, gradient_flow, trace, RAFT, Trainer, convert = map(
+        _needs_tensorflow,
+        ("export_onnx", "export_saved_model", "gradient_flow", "trace", "RAFT", "Trainer", "convert"),
+    )
 
 __all__ = [
     "GRU", "LSTM", "RAFT", "RNN", "Bidirectional", "Cell", "ConvGRU1D", "ConvGRU2D", "ConvGRU3D",
     "ConvGRUCell",
     "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D", "ConvLSTMCell", "Convolutional", "GRUCell", "LSTMCell",
     "SepConvGRU2D", "SepConvGRUCell", "SimpleRNN", "SimpleRNNCell", "Trainer", "convert", "datasets",
-    "export_onnx", "export_saved_model", "gradient_flow", "load_arrays", "load_torch_weights", "plots",
-    "reset_states", "trace",
+    "explain", "export_onnx", "export_saved_model", "gradient_flow", "load_arrays", "load_torch_weights",
+    "plots", "reset_states", "trace",
 ]  # fmt: skip

@@ -1,52 +1,48 @@
-"""Every private Keras or TensorFlow name that the package uses. tests/test_private.py pins each one."""
+"""Every private Keras name that the package uses. tests/test_private.py pins each one."""
 
-import contextlib
-import traceback
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras.src import backend
 from keras.src.backend.common.autocast_scope import AutocastScope
 from keras.src.backend.common.masking import get_keras_mask
 from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell
-from tensorflow.compiler.tf2xla.python.xla import dynamic_slice, dynamic_update_slice, optimization_barrier
-from tensorflow.python.eager import record
-from tensorflow.python.ops import control_flow_util
+from keras.src.utils.tracking import DotNotTrackScope as untracked
 
-__all__ = [
-    "AutocastScope",
-    "DropoutRNNCell",
-    "dynamic_slice",
-    "dynamic_update_slice",
-    "get_keras_mask",
-    "optimization_barrier",
-]
+__all__ = ["AutocastScope", "DropoutRNNCell", "get_keras_mask", "untracked"]
+
+Tensor = Any
 
 
-def is_watched(tensors: Sequence[tf.Tensor]) -> bool:
-    """Whether a gradient tape is recording any of `tensors`."""
-    return bool(record.should_record_backprop(list(tensors)))
+def fused_lstm(*arguments: Any, **options: Any) -> Any:
+    """What the stock LSTM tries before its loop. Raises NotImplementedError where the backend has none."""
+    return backend.rnn.lstm(*arguments, **options)
 
 
-def unrecorded() -> contextlib.AbstractContextManager[None]:
-    """Pause every gradient tape."""
-    return record.stop_recording()
+def fused_gru(*arguments: Any, **options: Any) -> Any:
+    return backend.rnn.gru(*arguments, **options)
 
 
-def inside_xla() -> bool:
-    """Whether the function being traced will be compiled as a whole."""
-    return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(
-        tf.compat.v1.get_default_graph()
-    )
+def has_cudnn() -> bool:
+    return bool(backend.rnn.cudnn_ok(keras.activations.tanh, keras.activations.sigmoid, False, True))
 
 
-def inside_exporter() -> bool:
-    """Whether `model.export`, tf2onnx or the LiteRT converter is tracing. None of them says so itself."""
-    exporters = ("keras.src.export.", "tf2onnx.", "tensorflow.lite.")
-    return not tf.executing_eagerly() and any(
-        frame.f_globals.get("__name__", "").startswith(exporters) for frame, _ in traceback.walk_stack(None)
-    )
+def read(weight: keras.Variable) -> Tensor:
+    """A weight's value now, as a tensor. On TensorFlow, `value` is the variable itself."""
+    return weight.__tf_tensor__() if hasattr(weight, "__tf_tensor__") else weight.value
+
+
+def without_updates(layer: keras.Layer) -> keras.StatelessScope:
+    """A scope in which nothing that is assigned lasts, and the layer's variables keep their values."""
+    return keras.StatelessScope([(variable, variable.value) for variable in layer.variables])
+
+
+@functools.cache
+def layer_attributes() -> frozenset[str]:
+    """The attributes in which Keras keeps its books on a layer."""
+    layer = keras.layers.Identity(name="blank")
+    return frozenset(vars(layer)) | {"_called", "_build_shapes_dict"}
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
@@ -54,12 +50,17 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     return layer._flatten_layers()
 
 
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """The layers that a layer holds directly, in order."""
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
 def takes_training(layer: Any) -> bool:
     """Whether a layer's `call` has a `training` argument."""
     return getattr(layer, "_call_has_training_arg", False)
 
 
-def draw_dropout_masks(layer: keras.layers.RNN, step: tf.Tensor, state: Any) -> None:
+def draw_dropout_masks(layer: keras.layers.RNN, step: Tensor, state: Any) -> None:
     """Have an ordinary Keras cell draw the masks that it keeps for a whole sequence."""
     layer._maybe_config_dropout_masks(layer.cell, step, state)
 
@@ -80,26 +81,11 @@ def input_name(tensor: keras.KerasTensor) -> str:
     return tensor._keras_history.operation.name
 
 
-def policy_change(layer: keras.Layer, policy: keras.DTypePolicy) -> tuple[Any, str, Any]:
-    """The object, attribute and value that give a built layer another dtype policy."""
-    return layer, "_dtype_policy", policy
+def policy_change(policy: keras.DTypePolicy) -> dict[str, Any]:
+    """The attribute that gives a built layer another dtype policy."""
+    return {"_dtype_policy": policy}
 
 
-def with_logits_of(probabilities: tf.Tensor, chosen: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
-    """Let a selection from a softmax or sigmoid keep the logits that Keras's cross-entropies prefer."""
-    if hasattr(probabilities, "_keras_logits"):
-        chosen._keras_logits = tf.gather_nd(probabilities._keras_logits, places)
-    return chosen
-
-
-def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, weight: Any, training: bool) -> tf.Tensor:
+def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, weight: Any, training: bool) -> Tensor:
     """`model.compute_loss`, whether or not an override of it takes `training`."""
     return model._compute_loss(x, y, y_pred, weight, training)
-
-
-def build_metrics(model: keras.Model, y: Any, y_pred: Any) -> None:
-    """Make the variables of a model's compiled metrics, and of those that track each output's loss."""
-    for part in (model._compile_metrics, model._compile_loss):
-        if part is not None and not part.built:
-            with tf.init_scope():
-                part.build(y, y_pred)

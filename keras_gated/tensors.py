@@ -1,29 +1,38 @@
-"""Small operations on the axes of tensors whose sizes may be unknown."""
+"""Small operations on the axes of tensors whose sizes may be unknown, on any of Keras's backends."""
 
+from collections.abc import Sequence
 from typing import Any
 
-import tensorflow as tf
+import keras
+from keras import ops
+
+Tensor = Any
+Tensors = Sequence[Tensor]
+
+ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 
 
-def swap(x: tf.Tensor) -> tf.Tensor:
+def swap(x: Tensor) -> Tensor:
     """Exchange the batch and time axes."""
-    return tf.transpose(x, [1, 0, *range(2, x.shape.rank)])
+    return ops.transpose(x, [1, 0, *range(2, len(x.shape))])
 
 
-def fold(x: tf.Tensor) -> tf.Tensor:
+def merge_steps(x: Tensor) -> Tensor:
     """Merge the first two axes."""
     size = dimensions(x)
-    return tf.reshape(x, [size[0] * size[1], *size[2:]])
+    return ops.reshape(x, [size[0] * size[1], *size[2:]])
 
 
-def unfold(x: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+def split_steps(x: Tensor, like: Tensor) -> Tensor:
     """Split the first axis into the first two of `like`."""
-    return tf.reshape(x, [*dimensions(like)[:2], *dimensions(x)[1:]])
+    return ops.reshape(x, [*dimensions(like)[:2], *dimensions(x)[1:]])
 
 
-def dimensions(x: tf.Tensor) -> list[Any]:
+def reverse_steps(x: Tensor) -> Tensor:
+    return ops.flip(x, 1)
+
+
+def dimensions(x: Tensor) -> list[Any]:
     """Each axis's length: an int where it is known, otherwise a tensor."""
-    if x.shape.is_fully_defined():
-        return x.shape.as_list()
-    dynamic = tf.shape(x)
-    return [dynamic[axis] if size is None else size for axis, size in enumerate(x.shape)]
+    known = list(x.shape)
+    return list(ops.shape(x)) if None in known else known

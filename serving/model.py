@@ -13,15 +13,11 @@ from typing import TypeVar
 
 import onnxruntime
 
+from serving.cores import usable_cores
 from serving.errors import ModelError, ServingError
 from serving.signature import Signature
 
 T = TypeVar("T")
-
-
-def usable_cores() -> int:
-    """The number of cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def raise_if_out_of_memory(error: Exception) -> None:

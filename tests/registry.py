@@ -1,12 +1,15 @@
 """Every layer that the save, mask and export tests run, and helpers that they share."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass
+from unittest import mock
 
 import keras
 import numpy as np
 from keras import ops
 
 import keras_gated as kg
+from keras_gated.loop import choice, plain
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -96,10 +99,24 @@ def assert_close(actual, expected, tolerance=2e-5):
         np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance, equal_nan=False)
 
 
+def plain_loop():
+    """Have every layer run the plain loop, which TensorFlow itself differentiates."""
+    return mock.patch.object(choice, "choose", lambda run: choice.Choice("plain loop", "", plain.loop))
+
+
+@contextmanager
+def kernel_calls(expected):
+    """Assert how many passes of compiled kernels run."""
+    from keras_gated.loop.kernel import program
+
+    before = program.calls()
+    yield
+    assert program.calls() - before == expected, f"{program.calls() - before} passes ran"
+
+
 def alone(model, records):
     """Keras's result for each record by itself, on the loop that needs no compiling."""
-    from keras_gated.scan.fast import portable
 
-    with portable():
+    with plain_loop():
         batches = (keras.tree.map_structure(lambda x: ops.convert_to_tensor(x[None]), r) for r in records)
         return [keras.tree.map_structure(lambda y: y.numpy()[0], model(batch)) for batch in batches]

@@ -1,4 +1,4 @@
-"""Imports run one way, and private names of Keras and TensorFlow stay in one module."""
+"""Imports run one way, and private names of Keras and TensorFlow stay in two modules."""
 
 import ast
 from pathlib import Path
@@ -6,8 +6,18 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # A part may import only those before it.
 ORDER = [
-    *("private", "arguments", "switch", "tensors", "probes", "feature_names", "datasets", "plots"),
-    *("cells", "scan", "layers", "timeline", "weights", "insight", "training", "export", "raft"),
+    *(
+        "private",
+        "private_tf",
+        "arguments",
+        "tensors",
+        "nests",
+        "probes",
+        "feature_names",
+        "datasets",
+        "plots",
+    ),
+    *("cells", "loop", "layers", "timeline", "weights", "insight", "training", "export", "raft"),
     *("api", "demo", "cli", "__init__"),
 ]
 
@@ -30,7 +40,10 @@ def test_imports_run_one_way():
 
 def test_private_modules_are_imported_in_one_place():
     hidden = ("keras.src", "tensorflow.python", "tensorflow.compiler")
-    assert {part for part, name in imports("keras_gated") if name.startswith(hidden)} == {"private"}
+    assert {part for part, name in imports("keras_gated") if name.startswith(hidden)} == {
+        "private",
+        "private_tf",
+    }
 
 
 def test_serving_imports_no_framework():

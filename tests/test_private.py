@@ -2,42 +2,74 @@
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
-from keras_gated import private
-from keras_gated.timeline.intercept import overridden
+from keras_gated import private, private_tf
+from keras_gated.timeline.stand_ins import standing_in
 
 
 def test_tapes():
     x = tf.constant(1.0)
     with tf.GradientTape() as tape:
-        assert not private.is_watched([x])
+        assert not private_tf.is_watched([x])
         tape.watch(x)
-        assert private.is_watched([x])
-        with private.unrecorded():
+        assert private_tf.is_watched([x])
+        with private_tf.unrecorded():
+            with private_tf.own_tape([x]) as inner:
+                z = 3 * x
             y = 2 * x
-    assert tape.gradient(y, x) is None
+    assert tape.gradient(y, x) is None and inner.gradient(z, x) == 3
 
 
-def test_xla():
-    def patch(x):
-        x = tf.reshape(private.optimization_barrier(x)[0], [3])
-        return private.inside_xla(), private.dynamic_update_slice(x, private.dynamic_slice(x, [2], [1]), [0])
-
-    inside, patched = tf.function(patch, jit_compile=True)(tf.range(3))
-    assert inside and patched.numpy().tolist() == [2, 1, 2]
-    assert not private.inside_xla() and not tf.function(private.inside_xla)()
+def test_tangents():
+    x = tf.constant(1.0)
+    with tf.autodiff.ForwardAccumulator(x, x):
+        assert private_tf.has_tangents([2 * x]) and not private_tf.has_tangents([tf.constant(2.0)])
 
 
-def test_exporters(tmp_path):
-    seen = []
-    model = keras.Sequential(
-        [keras.Input((2,)), keras.layers.Lambda(lambda x: seen.append(private.inside_exporter()) or x)]
-    )
-    tf.function(model)(tf.ones((1, 2)))
-    assert not any(seen)
-    model.export(tmp_path, verbose=False)
-    assert seen[-1]
+def test_gradients_of_one_s_own():
+    def doubled(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            with private_tf.unrecorded():
+                (y,) = private_tf.run_operation("Identity", [x], [tf.float32])
+            private_tf.record_on_tapes([y], [x], lambda d: [2 * d])
+        private_tf.set_gradient(y.op, lambda op, d: 3 * d)
+        return tape.gradient(y, x), tf.gradients(y, x)[0]
+
+    assert tf.function(doubled)(tf.constant(1.0)) == (2, 3)
+
+
+def test_contexts():
+    assert tf.function(private_tf.inside_xla, jit_compile=True)()
+    assert not private_tf.inside_xla() and not tf.function(private_tf.inside_xla)()
+
+    def is_same_in_a_branch(go):
+        graph = private_tf.function_graph()
+        return tf.cond(go, lambda: private_tf.function_graph() is graph, lambda: False)
+
+    assert private_tf.function_graph() is None and tf.function(is_same_in_a_branch)(tf.constant(True))
+    with tf.device("CPU"):
+        assert private_tf.requested_device() == "CPU"
+    assert private_tf.requested_device() is None
+
+
+def test_variables_and_attributes():
+    layer = keras.layers.Dense(1)
+    with private.untracked():
+        layer.extra = keras.Variable(1.0)
+    assert not layer.variables and isinstance(private.read(layer.extra), tf.Tensor)
+    layer(np.ones((1, 1)))
+    assert {"units", "extra"} <= (
+        own := vars(layer).keys() - private.layer_attributes()
+    ) and "built" not in own
+
+
+def test_fused_functions():
+    assert not private.has_cudnn() or tf.config.list_logical_devices("GPU")
+    with pytest.raises(NotImplementedError):
+        private.fused_lstm(*[None] * 7, activation=None, recurrent_activation=None)
 
 
 def test_masks_and_logits():
@@ -45,7 +77,7 @@ def test_masks_and_logits():
         [True, False]
     ]
     probabilities, places = keras.activations.softmax(tf.constant([[0.0, 0.0], [0.0, 50.0]])), [[1]]
-    chosen = private.with_logits_of(probabilities, tf.gather_nd(probabilities, places), places)
+    chosen = private_tf.with_logits_of(probabilities, tf.gather_nd(probabilities, places), places)
     assert keras.losses.sparse_categorical_crossentropy(tf.constant([0]), chosen) == 50
 
 
@@ -53,8 +85,9 @@ def test_types():
     with private.AutocastScope("float16"):
         assert keras.Variable([1.0]).value.dtype == tf.float16
     layer = keras.layers.Dense(1, dtype="mixed_float16")
-    with overridden([private.policy_change(layer, keras.DTypePolicy("float32"))]):
-        assert layer.compute_dtype == "float32"
+    layer.build((None, 1))
+    with standing_in(layer, lambda _: private.policy_change(keras.DTypePolicy("float32"))) as stand_in:
+        assert stand_in.compute_dtype == "float32"
     assert layer.compute_dtype == "float16"
 
 
@@ -67,7 +100,7 @@ def test_model_structure_losses_and_metrics():
     assert private.takes_training(model) and not private.takes_training(keras.layers.ReLU())
     model.compile(loss="mse", metrics=["mae"])
     y = tf.ones((1, 1))
-    private.build_metrics(model, y, y)
+    private_tf.build_metrics(model, y, y)
     assert private.compute_loss(model, None, y, 3 * y, None, True) == 4 and model.metrics[1].variables
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from benchmarks.flow import files
 from benchmarks.flow.peer import torchvision
 from benchmarks.measure import clocked, interleave, print_table
+from serving.cores import usable_cores
 from serving.flow.estimator import FlowEstimator, onnxruntime
-from serving.model import usable_cores
 
 FULL_HD = (1080, 1920)
 SAME = 1e-3  # pixels, on average

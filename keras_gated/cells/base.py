@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import keras
-import tensorflow as tf
+from keras import ops
 
 from keras_gated import arguments, private
 from keras_gated.cells import noise as noises
+from keras_gated.cells import settings
 from keras_gated.cells.binding import Binding, Recur
 from keras_gated.cells.config import arguments_of, restore
 from keras_gated.cells.linear import Geometry
-from keras_gated.cells.recurrence import Recurrence, Tensors
-from keras_gated.tensors import dimensions
+from keras_gated.cells.recurrence import Recurrence
+from keras_gated.tensors import Tensor, Tensors, dimensions
 
 
 class Cell(keras.layers.Layer, private.DropoutRNNCell):
@@ -67,7 +68,7 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
         if not self.gates:
             raise TypeError(f'{type(self).__name__} must name its gates, as in `gates = ("f", "n")`.')
         self.units = arguments.count("units", units)
-        self.activation = keras.activations.get(activation)
+        self.activation = activation
         self.use_bias = use_bias
         self.kernel_initializer = keras.initializers.get(kernel_initializer)
         self.recurrent_initializer = keras.initializers.get(recurrent_initializer)
@@ -78,20 +79,27 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
         self.kernel_constraint = keras.constraints.get(kernel_constraint)
         self.recurrent_constraint = keras.constraints.get(recurrent_constraint)
         self.bias_constraint = keras.constraints.get(bias_constraint)
-        self.dropout = arguments.rate("dropout", dropout)
-        self.recurrent_dropout = arguments.rate("recurrent_dropout", recurrent_dropout)
-        self.mask_each_gate = implementation == 1 or self.recurrent_dropout > 0  # as stock Keras does
+        self.dropout = dropout
+        self.recurrent_dropout = recurrent_dropout
+        self._implementation = implementation
         self.seed = seed
         self.seed_generator = keras.random.SeedGenerator(seed)
         self.layer_norm = arguments.flag("layer_norm", layer_norm)
-        self.zoneout = noises.zoneout_rates(zoneout, self.states)
-        self.drop_connect = arguments.rate("drop_connect", drop_connect)
+        self.zoneout = zoneout
+        self.drop_connect = drop_connect
         self.learn_initial_state = arguments.flag("learn_initial_state", learn_initial_state)
-        self._scratch = types.SimpleNamespace(
-            binding=None, inputs=None, noise=None
-        )  # Keras does not track it
+        # Keras does not track what is in here.
+        self._scratch = types.SimpleNamespace(binding=Binding(self), inputs=None, noise=None)
 
-    def step(self, x: Tensors, state: Tensors, recur: Recur) -> dict[str, tf.Tensor]:
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, settings.checked(self, name, value))
+
+    @property
+    def mask_each_gate(self) -> bool:
+        """Whether dropout draws a mask for each gate, as stock Keras does in these cases."""
+        return bool(self._implementation == 1 or self.recurrent_dropout or self.window)
+
+    def step(self, x: Tensors, state: Tensors, recur: Recur) -> dict[str, Tensor]:
         """The equations of one step, for any number of independent rows.
 
         Args:
@@ -141,8 +149,8 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
         return self._permute(x, [*range(lead), last, *range(lead, last)])
 
     def _permute(self, x: Any, order: list[int]) -> Any:
-        if tf.is_tensor(x):
-            return tf.transpose(x, order) if self.channels_first else x
+        if ops.is_tensor(x):
+            return ops.transpose(x, order) if self.channels_first else x
         return tuple(x[axis] for axis in order) if self.channels_first else tuple(x)
 
     # Weights.
@@ -185,22 +193,25 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
             self.input_gain = self.add_weight(name="input_gain", shape=(width,), initializer="ones")
             self.recurrent_gain = self.add_weight(name="recurrent_gain", shape=(width,), initializer="ones")
 
-    has_recurrent_bias = False
+    @property
+    def has_recurrent_bias(self) -> bool:
+        """Whether `bias` has a second row, for the state's product."""
+        return False
 
-    def initial_bias(self, shape: tuple[int, ...], dtype: Any = None) -> tf.Tensor:
+    def initial_bias(self, shape: tuple[int, ...], dtype: Any = None) -> Tensor:
         """The bias's first value."""
         return self.bias_initializer(shape, dtype=dtype)
 
     # Running.
 
-    def starting_state(self, input_shape: Sequence[Any], dtype: Any) -> list[tf.Tensor]:
+    def starting_state(self, input_shape: Sequence[Any], dtype: Any) -> list[Tensor]:
         """The state before the first step, given the shape of one step's input. Channels are last."""
-        zeros = [tf.zeros(shape, dtype) for shape in self.state_shapes(input_shape)]
+        zeros = [ops.zeros(shape, dtype) for shape in self.state_shapes(input_shape)]
         if not self.learn_initial_state:
             return zeros
-        return [z + tf.cast(v.value, dtype) for z, v in zip(zeros, self.initial_state, strict=True)]
+        return [z + ops.cast(v.value, dtype) for z, v in zip(zeros, self.initial_state, strict=True)]
 
-    def get_initial_state(self, batch_size: Any = None) -> list[tf.Tensor]:
+    def get_initial_state(self, batch_size: Any = None) -> list[Tensor]:
         """The state before the first step, at the size that the cell was built for."""
         space = self.input_shape_built[1:] if self.window else [None]
         if None in space[:-1]:
@@ -214,7 +225,7 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
         """The dropout masks of one sequence."""
         return noises.draw(self, input_shape, state_shape, dtype)
 
-    def recurrence(self, inputs: tf.Tensor, state: Tensors, noise: Any, start: int = 0) -> Recurrence:
+    def recurrence(self, inputs: Tensor, state: Tensors, noise: Any, start: int = 0) -> Recurrence:
         """Bind the cell to a batch, in the state's type and with channels last.
 
         Args:
@@ -223,10 +234,9 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
             noise: The result of `draw_noise` in training, otherwise None.
             start: How many of the first input channels `inputs` leaves out.
         """
-        self._scratch.binding = self._scratch.binding or Binding(self)
         return self._scratch.binding.recurrence(inputs, state, noise, start)
 
-    def project_constant(self, constant: tf.Tensor, training: bool = False) -> list[tf.Tensor]:
+    def project_constant(self, constant: Tensor, training: bool = False) -> list[Tensor]:
         """Project the first channels of the input once, where they are the same at every step.
 
         Build the cell for all channels. Then `cell(x, states, constant=cell.project_constant(c))` gives
@@ -234,15 +244,15 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
         """
         if not self.built:
             raise ValueError(f"Build '{self.name}' for all its input channels first: `cell.build(shape)`.")
-        x = self.inward(tf.cast(constant, self.compute_dtype))
+        x = self.inward(ops.cast(constant, self.compute_dtype))
         if training and self.dropout:
             x = keras.random.dropout(x, self.dropout, seed=self.seed_generator)
         feeds = self.recurrence(x, self.starting_state(dimensions(x), x.dtype), None).feeds
         return [feed._replace(bias=None)(x) for feed in feeds if feed is not None]
 
     def call(
-        self, inputs: tf.Tensor, states: Any = None, training: bool = False, constant: Tensors | None = None
-    ) -> tuple[tf.Tensor, Any]:
+        self, inputs: Tensor, states: Any = None, training: bool = False, constant: Tensors | None = None
+    ) -> tuple[Tensor, Any]:
         """Take one step, from `states` or else from the initial state. Return the output and new states."""
         x = self.inward(inputs)
         if states is None:
@@ -262,10 +272,10 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
         if constant is not None:
             fed = [i for i, feed in enumerate(recurrence.feeds) if feed is not None]
             parts = len(fed) // len(constant)  # dropout may give each gate a feed of its own
-            for i, part in zip(fed, [p for c in constant for p in tf.split(c, parts, -1)], strict=True):
-                projected[i] += part
+            for i, part in zip(fed, [p for c in constant for p in ops.split(c, parts, -1)], strict=True):
+                projected[i] = projected[i] + part
         new = [self.outward(s) for s in recurrence.advance(projected, state)[0]]
-        return new[0], new[0] if tf.is_tensor(states) else new
+        return new[0], new[0] if ops.is_tensor(states) else new
 
     def compute_output_shape(self, inputs_shape: Any, states_shape: Any = None) -> Any:
         shapes = [self.outward(shape) for shape in self.state_shapes(self.inward(inputs_shape))]
@@ -274,10 +284,10 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
 
     # `keras.layers.RNN` calls these in turn, to keep one draw of dropout for a whole sequence.
 
-    def get_dropout_mask(self, step_input: tf.Tensor) -> None:
+    def get_dropout_mask(self, step_input: Tensor) -> None:
         self._scratch.inputs = self.inward(step_input)
 
-    def get_recurrent_dropout_mask(self, step_input: tf.Tensor) -> None:
+    def get_recurrent_dropout_mask(self, step_input: Tensor) -> None:
         shapes = dimensions(self._scratch.inputs), dimensions(self.inward(keras.tree.flatten(step_input)[0]))
         self._scratch.noise = self.draw_noise(*shapes, self.compute_dtype)
 

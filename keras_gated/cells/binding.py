@@ -1,18 +1,22 @@
 """Turns a cell's equations, weights and options into a `Recurrence`."""
 
 import contextlib
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import keras
-import tensorflow as tf
+from keras import ops
 
 from keras_gated import private
+from keras_gated.cells import noise as noises
 from keras_gated.cells.linear import Geometry, Linear
-from keras_gated.cells.noise import Noise, zone
-from keras_gated.cells.recurrence import Maps, Recurrence, Tensors
-from keras_gated.tensors import dimensions
+from keras_gated.cells.noise import Noise
+from keras_gated.cells.recurrence import Maps, Recurrence
+from keras_gated.tensors import Tensor, Tensors
 
 NORM_EPSILON = 1e-5
 
@@ -22,24 +26,24 @@ Block = tuple[int, int]  # a range of gates
 class Recur(Protocol):
     """The linear maps that `Cell.step` is given."""
 
-    def __call__(self, h: tf.Tensor, *gates: str) -> Sequence[tf.Tensor]:
+    def __call__(self, h: Tensor, *gates: str) -> Sequence[Tensor]:
         """The contribution of `h` to each of `gates`, or to all gates if none is named."""
 
-    def through(self, kernel: keras.Variable, h: tf.Tensor) -> tf.Tensor:
+    def through(self, kernel: keras.Variable, h: Tensor) -> Tensor:
         """`h` times a (channels, channels) weight of the cell, at each position."""
 
 
-def normalize(x: tf.Tensor, gain: Any) -> tf.Tensor:
+def normalize(x: Tensor, gain: Any) -> Tensor:
     """Layer normalization over the channels."""
-    centred = x - tf.reduce_mean(x, -1, keepdims=True)
-    return centred * tf.math.rsqrt(tf.reduce_mean(centred * centred, -1, keepdims=True) + NORM_EPSILON) * gain
+    centred = x - ops.mean(x, -1, keepdims=True)
+    return centred * ops.rsqrt(ops.mean(centred * centred, -1, keepdims=True) + NORM_EPSILON) * gain
 
 
 class _Maps:
     def __init__(self, gates: Sequence[str], recur: Callable[..., Any], through: Callable[..., Any]) -> None:
         self._gates, self._recur, self.through = tuple(gates), recur, through
 
-    def __call__(self, h: tf.Tensor, *gates: str) -> Sequence[tf.Tensor]:
+    def __call__(self, h: Tensor, *gates: str) -> Sequence[Tensor]:
         gates = gates or self._gates
         start = self._gates.index(gates[0]) if gates[0] in self._gates else 0
         if self._gates[start : start + len(gates)] != gates:
@@ -49,132 +53,204 @@ class _Maps:
         return self._recur(h, (start, start + len(gates)))
 
 
-class Binding:
-    """What is worked out once for a built cell.
+class _Usage(NamedTuple):
+    """How a step uses the cell's weights.
 
     Attributes:
-        blocks: The ranges of gates that the step asks `recur` for.
-        kernels: The cell's own weights that the step applies with `recur.through`.
-        weights: The weights that the step may read directly.
+        blocks: Each range of gates that it asks `recur` for, and the range whose one product serves it.
+            Adjacent ranges of the same tensor share a product.
+        kernels: The cell's own weights that it applies with `recur.through`.
+        weights: The weights that it may read directly.
+        cache: For loops to keep what they have made for the step.
     """
+
+    blocks: dict[Block, Block]
+    kernels: list[keras.Variable]
+    weights: list[keras.Variable]
+    cache: dict[Any, Any]
+
+
+class Binding:
+    """Binds a cell to batches. What it learns of the step holds until an attribute of the cell changes."""
 
     def __init__(self, cell: Any) -> None:
         self.cell = cell
-        self.cache: dict[Any, Any] = {}
-        self.blocks: list[Block] = []
-        self.kernels: list[keras.Variable] = []
-        with private.AutocastScope(None):
-            tf.function(self._rehearse, autograph=False).get_concrete_function()
-        elsewhere = [cell.kernel, cell.recurrent_kernel, *self.kernels, *getattr(cell, "initial_state", ())]
-        elsewhere += [w for layer in private.all_layers(cell)[1:] for w in layer.weights]
-        elsewhere += [] if cell.layer_norm else [cell.bias]
-        self.weights = [w for w in cell.weights if not any(w is other for other in elsewhere)]
+        self._known: tuple[list[Any], _Usage] | None = None
 
-    def _rehearse(self) -> None:
+    def recurrence(self, x: Tensor, state: Tensors, noise: Noise | None, start: int) -> Recurrence:
+        """See `Cell.recurrence`."""
+        cell, usage, dtype = self.cell, self._usage(), keras.backend.standardize_dtype(state[0].dtype)
+        units, rank = cell.units, len(cell.window)
+        training, noise = noise is not None, noise or Noise((), (), ())
+        with private.AutocastScope(None):
+            kernel, recurrent, *others = (
+                _read(w, dtype) for w in (cell.kernel, cell.recurrent_kernel, *usage.kernels)
+            )
+            biases = (None, None) if cell.layer_norm else _biases(cell, dtype)
+        if x.shape[-1] != kernel.shape[-2]:
+            kernel = kernel[..., start : start + x.shape[-1], :]
+        for mask in noise.recurrent_kernel:
+            recurrent = recurrent * mask
+
+        has_steps = len(x.shape) == rank + 3
+        inputs = [x * ops.cast(m[:, None] if has_steps else m, x.dtype) for m in noise.inputs] or [x]
+        feed, width = Linear(cell.geometry, kernel, biases[0]), kernel.shape[-1] // len(inputs)
+        feeds: list[Linear | None] = [feed.columns(i * width, (i + 1) * width) for i in range(len(inputs))]
+        draws = noises.zoneout_draws(cell, x, state, has_steps) if training else []
+
+        # With a dropout mask for each gate, the gates cannot share a product.
+        apart = len(noise.state) > 1
+        pieces = [(g, g + 1) for g in range(len(cell.gates))] if apart else sorted({*usage.blocks.values()})
+        whole = Linear(Geometry.same(rank), recurrent, biases[1])
+        maps = [whole.columns(a * units, b * units) for a, b in pieces]
+        maps += [Linear(Geometry.same(rank), ops.reshape(k, [*[1] * rank, *k.shape])) for k in others]
+        step = _Step(cell, usage._replace(cache={}), pieces, len(feeds), dtype)
+        return Recurrence(
+            step,
+            inputs + draws,
+            feeds + [None] * len(draws),
+            maps,
+            usage.weights,
+            noise.state,
+            cell,
+            training,
+            usage.cache,
+        )
+
+    def _usage(self) -> _Usage:
+        now, known = _attributes(self.cell), self._known
+        if known is None or len(now) != len(known[0]) or any(map(operator.is_not, now, known[0])):
+            usage = self._rehearse()
+            known = self._known = _attributes(self.cell), usage
+        return known[1]
+
+    def _rehearse(self) -> _Usage:
         """Run the step on blanks, to learn which maps it uses and to check what it returns."""
         cell = self.cell
+        asked: list[tuple[Tensor, Block]] = []
+        kernels: list[keras.Variable] = []
 
-        def blank(width: int) -> tf.Tensor:
-            return tf.zeros([1] * (len(cell.window) + 1) + [width], cell.variable_dtype)
+        def blank(width: int) -> Tensor:
+            return ops.zeros([1] * (len(cell.window) + 1) + [width], cell.variable_dtype)
 
-        def recur(_: tf.Tensor, block: Block) -> Tensors:
-            self.blocks += [] if block in self.blocks else [block]
+        def recur(h: Tensor, block: Block) -> Tensors:
+            asked.append((h, block))
             return [blank(cell.units)] * (block[1] - block[0])
 
-        def through(kernel: keras.Variable, _: tf.Tensor) -> tf.Tensor:
-            self.kernels += [] if any(kernel is k for k in self.kernels) else [kernel]
+        def through(kernel: keras.Variable, _: Tensor) -> Tensor:
+            kernels.extend([] if any(kernel is k for k in kernels) else [kernel])
             return blank(kernel.shape[-1])
 
-        state = [blank(width) for width in cell.state_widths]
-        values = cell.step([blank(cell.units)] * len(cell.gates), state, _Maps(cell.gates, recur, through))
+        with private.AutocastScope(cell.variable_dtype), private.without_updates(cell):
+            state = [blank(width) for width in cell.state_widths]
+            values = cell.step(
+                [blank(cell.units)] * len(cell.gates), state, _Maps(cell.gates, recur, through)
+            )
         if not isinstance(values, dict) or not set(cell.states) <= values.keys():
             raise TypeError(
                 f"`{type(cell).__name__}.step` must return a dict with an entry for each of {cell.states}. "
                 f"Received: {list(values) if isinstance(values, dict) else type(values).__name__}"
             )
-
-    def recurrence(self, x: tf.Tensor, state: Tensors, noise: Noise | None, start: int) -> Recurrence:
-        """See `Cell.recurrence`."""
-        cell, dtype = self.cell, state[0].dtype
-        units, rank = cell.units, len(cell.window)
-        training, noise = noise is not None, noise or Noise((), (), ())
-        with private.AutocastScope(None):
-            weights = [tf.convert_to_tensor(w) for w in self.weights]
-            kernel, recurrent, *others = (
-                tf.cast(tf.convert_to_tensor(w), dtype)
-                for w in (cell.kernel, cell.recurrent_kernel, *self.kernels)
+        blocks: dict[Block, Block] = {}
+        for h, (first, stop) in asked:
+            others = sorted(block for other, block in asked if other is h)
+            low = functools.reduce(
+                lambda edge, block: block[0] if block[1] == edge else edge, others[::-1], first
             )
-            biases = (None, None) if cell.layer_norm else self._biases(dtype)
-        if x.shape[-1] != kernel.shape[-2]:
-            kernel = kernel[..., start : start + x.shape[-1], :]
-        for mask in noise.recurrent_kernel:
-            recurrent *= mask
+            high = functools.reduce(lambda edge, block: block[1] if block[0] == edge else edge, others, stop)
+            blocks.setdefault((first, stop), (low, high))
+        elsewhere = [cell.kernel, cell.recurrent_kernel, *kernels, *getattr(cell, "initial_state", ())]
+        elsewhere += [] if cell.layer_norm else [cell.bias]
+        return _Usage(
+            blocks, kernels, [w for w in cell.weights if not any(w is other for other in elsewhere)], {}
+        )
 
-        lead = dimensions(x)[: x.shape.rank - rank - 1]
-        inputs = [x * tf.cast(m[:, None] if len(lead) == 2 else m, x.dtype) for m in noise.inputs] or [x]
-        feed, width = Linear(cell.geometry, kernel, biases[0]), kernel.shape[-1] // len(inputs)
-        feeds: list[Linear | None] = [feed.columns(i * width, (i + 1) * width) for i in range(len(inputs))]
-        fed = len(feeds)
 
-        rates = cell.zoneout if isinstance(cell.zoneout, Sequence) else [cell.zoneout] * len(state)
-        zoned = [i for i, rate in enumerate(rates) if rate]
-        for i in zoned if training else ():
-            draws = keras.random.uniform([*lead, *dimensions(state[i])[1:]], seed=cell.seed_generator)
-            inputs.append(draws < rates[i])
-            feeds.append(None)
+@dataclass(frozen=True)
+class _Step:
+    """A `recurrence.Step`: the cell's own, with its gates split, normalized and dropped, and with zoneout."""
 
-        # With a dropout mask for each gate, the gates cannot share a product.
-        apart = len(noise.state) > 1
-        pieces = [(g, g + 1) for g in range(len(cell.gates))] if apart else self.blocks
-        whole = Linear(Geometry.same(rank), recurrent, biases[1])
-        maps = [whole.columns(a * units, b * units) for a, b in pieces]
-        maps += [Linear(Geometry.same(rank), tf.reshape(k, [1] * rank + k.shape.as_list())) for k in others]
+    cell: Any
+    usage: _Usage
+    pieces: list[Block]
+    fed: int
+    dtype: str
 
-        def step(xs: Tensors, old: Tensors, maps: Maps, given: Tensors, masks: Tensors) -> Any:
-            def recur(h: tf.Tensor, block: Block) -> Tensors:
-                ranges = [(g, g + 1) for g in range(*block)] if apart else [block]
-                parts = [maps[pieces.index(r)](h * masks[r[0] % len(masks)] if masks else h) for r in ranges]
-                return self._gates(parts, block, side=1)
+    def __call__(self, xs: Tensors, old: Tensors, maps: Maps, weights: Tensors, masks: Tensors) -> Any:
+        cell, usage = self.cell, self.usage
+        taken: dict[tuple[int, Block], tuple[Tensor, list[Tensor]]] = {}
 
-            def through(kernel: keras.Variable, h: tf.Tensor) -> tf.Tensor:
-                return maps[len(pieces) + [id(k) for k in self.kernels].index(id(kernel))](h)
+        def product(h: Tensor, piece: Block) -> list[Tensor]:
+            if (id(h), piece) not in taken:
+                dropped = h * masks[piece[0] % len(masks)] if masks else h
+                taken[id(h), piece] = h, _split(maps[self.pieces.index(piece)](dropped), piece[1] - piece[0])
+            return taken[id(h), piece][1]
 
-            # A compiled loop hands the step stand-ins for the weights.
-            stand_ins = [
-                (w, g) for w, g, own in zip(self.weights, given, weights, strict=True) if g is not own
-            ]
-            scope = keras.StatelessScope(stand_ins, initialize_variables=False) if stand_ins else None
-            with scope or contextlib.nullcontext(), private.AutocastScope(dtype.name):
-                gates = self._gates(xs[:fed], (0, len(cell.gates)), side=0)
-                values = cell.step(gates, old, _Maps(cell.gates, recur, through))
-            new = [values[name] for name in cell.states]
-            for i, frozen in zip(zoned, xs[fed:] or [None] * len(zoned), strict=True):
-                new[i] = zone(new[i], old[i], rates[i], frozen)
-            return new, values | dict(zip(cell.states, new, strict=True))
+        def recur(h: Tensor, block: Block) -> Tensors:
+            if len(masks) > 1:
+                return self._normalized([product(h, (g, g + 1))[0] for g in range(*block)], block, side=1)
+            shared = usage.blocks[block]
+            return self._normalized(
+                product(h, shared)[block[0] - shared[0] : block[1] - shared[0]], block, side=1
+            )
 
-        return Recurrence(step, inputs, feeds, maps, weights, noise.state, training, self.cache)
+        def through(kernel: keras.Variable, h: Tensor) -> Tensor:
+            return maps[len(self.pieces) + [id(k) for k in usage.kernels].index(id(kernel))](h)
 
-    def _biases(self, dtype: Any) -> tuple[tf.Tensor | None, tf.Tensor | None]:
-        """The input's bias and the state's."""
-        if self.cell.bias is None:
-            return None, None
-        bias = tf.cast(tf.convert_to_tensor(self.cell.bias), dtype)
-        return tuple(tf.unstack(bias)) if self.cell.has_recurrent_bias else (bias, None)
+        # A loop that is a function of tensors hands the step stand-ins for the weights.
+        stand_ins = [(w, given) for w, given in zip(usage.weights, weights, strict=True) if given is not w]
+        scope = keras.StatelessScope(stand_ins, initialize_variables=False) if stand_ins else None
+        with scope or contextlib.nullcontext(), private.AutocastScope(self.dtype):
+            before = dict(scope.state_mapping) if scope else {}
+            gates = [gate for x in xs[: self.fed] for gate in _split(x, len(cell.gates) // self.fed)]
+            gates = self._normalized(gates, (0, len(gates)), side=0)
+            values = cell.step(gates, old, _Maps(cell.gates, recur, through))
+        if scope and any(before.get(key) is not value for key, value in scope.state_mapping.items()):
+            raise NotImplementedError("A step that updates a variable cannot be a function of tensors.")
+        new = noises.zone(cell, [values[name] for name in cell.states], old, xs[self.fed :])
+        return new, values | dict(zip(cell.states, new, strict=True))
 
-    def _gates(self, parts: Tensors, block: Block, side: int) -> list[tf.Tensor]:
-        """Split the input's (side 0) or the state's (side 1) products by gate, normalized if asked."""
+    def _normalized(self, gates: list[Tensor], block: Block, side: int) -> list[Tensor]:
+        """With `layer_norm`, normalize the input's (side 0) or the state's (side 1) part of some gates."""
         cell, units = self.cell, self.cell.units
-        count = (block[1] - block[0]) // len(parts)
         if not cell.layer_norm:
-            return [gate for part in parts for gate in (tf.split(part, count, -1) if count > 1 else [part])]
-        whole = tf.concat(parts, -1)
-        gain = tf.convert_to_tensor((cell.input_gain, cell.recurrent_gain)[side])
-        bias = self._biases(whole.dtype)[side]
-        edges = block if side else sorted({*block, *(edge for b in self.blocks for edge in b)})
-        sizes = [(b - a) * units for a, b in itertools.pairwise(edges)]
-        gates = []
-        for first, size, group in zip(edges, sizes, tf.split(whole, sizes, -1), strict=False):
-            columns = slice(first * units, first * units + size)
-            group = normalize(group, gain[columns])
-            gates += tf.split(group if bias is None else group + bias[columns], size // units, -1)
-        return gates
+            return gates
+        gain, bias = (
+            _read((cell.input_gain, cell.recurrent_gain)[side], self.dtype),
+            _biases(cell, self.dtype)[side],
+        )
+        edges = block if side else sorted({*block, *(edge for own in self.usage.blocks for edge in own)})
+        results = []
+        for first, stop in itertools.pairwise(edges):
+            columns, group = slice(first * units, stop * units), gates[first - block[0] : stop - block[0]]
+            joined = normalize(ops.concatenate(group, -1) if len(group) > 1 else group[0], gain[columns])
+            results += _split(joined if bias is None else joined + bias[columns], stop - first)
+        return results
+
+
+def _split(x: Tensor, count: int) -> list[Tensor]:
+    return list(ops.split(x, count, -1)) if count > 1 else [x]
+
+
+def _read(weight: keras.Variable, dtype: str) -> Tensor:
+    value = private.read(weight)
+    return value if keras.backend.standardize_dtype(value.dtype) == dtype else ops.cast(value, dtype)
+
+
+def _biases(cell: Any, dtype: str) -> tuple[Tensor | None, Tensor | None]:
+    """The input's bias and the state's."""
+    if cell.bias is None:
+        return None, None
+    bias = _read(cell.bias, dtype)
+    return tuple(ops.unstack(bias)) if cell.has_recurrent_bias else (bias, None)
+
+
+def _attributes(cell: keras.Layer) -> list[Any]:
+    """The values of a cell's and its sublayers' own attributes, and the items of those that are lists."""
+    values = [
+        v
+        for k in private.all_layers(cell)
+        for name, v in vars(k).items()
+        if name not in private.layer_attributes()
+    ]
+    return [*values, *(item for value in values if isinstance(value, list) for item in value)]

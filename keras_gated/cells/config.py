@@ -1,5 +1,6 @@
 """A cell's config, read off its constructors, so that no argument is spelled out twice."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -14,6 +15,7 @@ _SERIALIZERS = {"activation": keras.activations, "recurrent_activation": keras.a
 }
 
 
+@functools.cache
 def argument_names(cell_class: type) -> list[str]:
     """The arguments of every constructor from a class down to, but without, Keras's `Layer`."""
     classes = cell_class.__mro__[: cell_class.__mro__.index(keras.Layer)]
@@ -25,7 +27,8 @@ def argument_names(cell_class: type) -> list[str]:
 
 def arguments_of(cell: keras.Layer) -> dict[str, Any]:
     """The constructor's arguments, serialized, from the attributes of the same names."""
-    values = {name: getattr(cell, name) for name in argument_names(type(cell)) if hasattr(cell, name)}
+    kind: type = type(cell)
+    values = {name: getattr(cell, name) for name in argument_names(kind) if hasattr(cell, name)}
     return {
         name: _SERIALIZERS[name].serialize(value) if name in _SERIALIZERS else value
         for name, value in values.items()

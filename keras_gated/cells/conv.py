@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from keras_gated import arguments
+from keras_gated.cells import settings
 from keras_gated.cells.base import Cell
 from keras_gated.cells.gru import GRUEquations
 from keras_gated.cells.linear import Geometry
 from keras_gated.cells.lstm import LSTMEquations
-from keras_gated.cells.recurrence import Recurrence, Tensors
+from keras_gated.cells.recurrence import Recurrence
+from keras_gated.tensors import Tensor, Tensors
 
 Sizes = int | Sequence[int]
 
@@ -46,12 +47,14 @@ class Convolutional(Cell):
         self.data_format = arguments.choice(
             "data_format", data_format or keras.config.image_data_format(), formats
         )
-        self.channels_first = self.data_format == "channels_first"
-        self.mask_each_gate = True
         self.kernel_size, self.strides, self.dilation_rate = kernel_size, strides, dilation_rate
         given = [len(v) for v in (kernel_size, strides, dilation_rate) if isinstance(v, Sequence)]
         self.rank = rank or (given[0] if given else None)
         self._lay_out(self.rank or 1)
+
+    @property
+    def channels_first(self) -> bool:  # type: ignore[override]
+        return self.data_format == "channels_first"
 
     def _lay_out(self, rank: int) -> None:
         arguments.choice("rank", rank, (1, 2, 3))
@@ -127,6 +130,12 @@ class SepConvGRUCell(ConvGRUCell):
         )
         self.vertical = ConvGRUCell(**shared)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in settings.CHANGEABLE and hasattr(self, "vertical"):
+            for half in (self.horizontal, self.vertical):
+                setattr(half, name, value)
+
     def add_weights(self, channels: int) -> None:
         for half in (self.horizontal, self.vertical):
             half.build(self.outward(self.input_shape_built))
@@ -134,7 +143,7 @@ class SepConvGRUCell(ConvGRUCell):
     def draw_noise(self, input_shape: Sequence[Any], state_shape: Sequence[Any], dtype: Any) -> Any:
         return [half.draw_noise(input_shape, state_shape, dtype) for half in (self.horizontal, self.vertical)]
 
-    def recurrence(self, inputs: tf.Tensor, state: Tensors, noise: Any, start: int = 0) -> Recurrence:
+    def recurrence(self, inputs: Tensor, state: Tensors, noise: Any, start: int = 0) -> Recurrence:
         first, second = noise or (None, None)
         across = self.horizontal.recurrence(inputs, state, first, start)
         return across.then(self.vertical.recurrence(inputs, state, second, start))

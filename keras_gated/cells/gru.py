@@ -3,12 +3,11 @@
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from keras_gated import arguments
 from keras_gated.cells.base import Cell
 from keras_gated.cells.binding import Recur
-from keras_gated.cells.recurrence import Tensors
+from keras_gated.tensors import Tensor, Tensors
 
 
 class GRUEquations(Cell):
@@ -28,18 +27,20 @@ class GRUEquations(Cell):
         self, units: int, *, recurrent_activation: Any = "sigmoid", reset_after: bool = True, **kwargs: Any
     ) -> None:
         super().__init__(units, **kwargs)
-        self.recurrent_activation = keras.activations.get(recurrent_activation)
-        self.reset_after = self.has_recurrent_bias = arguments.flag("reset_after", reset_after)
+        self.recurrent_activation = recurrent_activation
+        self.reset_after = arguments.flag("reset_after", reset_after)
 
-    def step(self, x: Tensors, state: Tensors, recur: Recur) -> dict[str, tf.Tensor]:
+    @property
+    def has_recurrent_bias(self) -> bool:
+        return self.reset_after
+
+    def step(self, x: Tensors, state: Tensors, recur: Recur) -> dict[str, Tensor]:
         (h,) = state
         x_z, x_r, x_n = x
-        # Layer normalization treats the candidate apart from the two gates.
-        h_z, h_r, *h_n = recur(h) if self.reset_after and not self.layer_norm else recur(h, "z", "r")
+        h_z, h_r = recur(h, "z", "r")
         z = self.recurrent_activation(x_z + h_z)
         r = self.recurrent_activation(x_r + h_r)
-        past = r * (h_n or recur(h, "n"))[0] if self.reset_after else recur(r * h, "n")[0]
-        n = self.activation(x_n + past)
+        n = self.activation(x_n + (r * recur(h, "n")[0] if self.reset_after else recur(r * h, "n")[0]))
         return {"h": n + z * (h - n), "z": z, "r": r, "n": n}
 
 

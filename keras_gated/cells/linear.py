@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import tensorflow as tf
+from keras import ops
+
+from keras_gated.tensors import Tensor
 
 
 @dataclass(frozen=True)
@@ -31,20 +33,17 @@ class Linear(NamedTuple):
     """A kernel, an optional bias, and the geometry to apply them with."""
 
     geometry: Geometry
-    kernel: tf.Tensor
-    bias: tf.Tensor | None = None
+    kernel: Tensor
+    bias: Tensor | None = None
 
-    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         """Map `x`, of shape (rows, *space, channels)."""
         shape = self.geometry
         if shape.strides:
-            layout = f"N{'DHW'[-len(shape.strides) :]}C"
-            y = tf.nn.convolution(
-                x, self.kernel, shape.strides, shape.padding.upper(), layout, shape.dilation
-            )
+            y = ops.conv(x, self.kernel, shape.strides, shape.padding, "channels_last", shape.dilation)
         else:
-            y = tf.matmul(x, self.kernel)
-        return y if self.bias is None else tf.nn.bias_add(y, self.bias)
+            y = x @ self.kernel
+        return y if self.bias is None else y + self.bias
 
     def columns(self, start: int, stop: int) -> "Linear":
         """The map to some of the output channels."""

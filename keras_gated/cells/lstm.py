@@ -3,13 +3,12 @@
 from typing import Any
 
 import keras
-import tensorflow as tf
 from keras import ops
 
 from keras_gated import arguments
 from keras_gated.cells.base import Cell
 from keras_gated.cells.binding import Recur, normalize
-from keras_gated.cells.recurrence import Tensors
+from keras_gated.tensors import Tensor, Tensors
 
 
 class LSTMEquations(Cell):
@@ -46,12 +45,12 @@ class LSTMEquations(Cell):
         **kwargs: Any,
     ) -> None:
         super().__init__(units, **kwargs)
-        self.recurrent_activation = keras.activations.get(recurrent_activation)
+        self.recurrent_activation = recurrent_activation
         self.unit_forget_bias = unit_forget_bias
         self.peepholes = arguments.flag("peepholes", peepholes)
         self.projection = None if projection is None else arguments.count("projection", projection)
 
-    def step(self, x: Tensors, state: Tensors, recur: Recur) -> dict[str, tf.Tensor]:
+    def step(self, x: Tensors, state: Tensors, recur: Recur) -> dict[str, Tensor]:
         h, c = state
         i, f, g, o = (from_x + from_h for from_x, from_h in zip(x, recur(h), strict=True))
         i = self.recurrent_activation(self._peep(i, 0, c))
@@ -63,14 +62,14 @@ class LSTMEquations(Cell):
         h = recur.through(self.projection_kernel, h) if self.projection else h
         return {"h": h, "c": c, "i": i, "f": f, "g": g, "o": o}
 
-    def _peep(self, gate: tf.Tensor, row: int, c: tf.Tensor) -> tf.Tensor:
+    def _peep(self, gate: Tensor, row: int, c: Tensor) -> Tensor:
         return gate + c * ops.unstack(self.peephole)[row] if self.peepholes else gate
 
     @property
     def state_widths(self) -> list[int]:
         return [self.projection or self.units, self.units]
 
-    def initial_bias(self, shape: tuple[int, ...], dtype: Any = None) -> tf.Tensor:
+    def initial_bias(self, shape: tuple[int, ...], dtype: Any = None) -> Tensor:
         if not self.unit_forget_bias:
             return super().initial_bias(shape, dtype)
         first, last = (self.bias_initializer((n * self.units,), dtype=dtype) for n in (1, 2))

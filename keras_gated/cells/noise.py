@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
-import tensorflow as tf
+from keras import ops
 
 from keras_gated import arguments
-from keras_gated.cells.recurrence import Tensors
+from keras_gated.tensors import Tensor, Tensors, dimensions
 
 
 class Noise(NamedTuple):
@@ -21,9 +21,9 @@ class Noise(NamedTuple):
 def draw(cell: Any, input_shape: Sequence[Any], state_shape: Sequence[Any], dtype: Any) -> Noise:
     """Draw a cell's masks in stock Keras's order, so that one seed gives both the same masks."""
 
-    def masks(shape: Sequence[Any], rate: float, count: int) -> list[tf.Tensor]:
+    def masks(shape: Sequence[Any], rate: float, count: int) -> list[Tensor]:
         draws = range(count if rate else 0)
-        return [keras.random.dropout(tf.ones(shape, dtype), rate, seed=cell.seed_generator) for _ in draws]
+        return [keras.random.dropout(ops.ones(shape, dtype), rate, seed=cell.seed_generator) for _ in draws]
 
     count = len(cell.gates) if cell.mask_each_gate else 1
     return Noise(
@@ -44,6 +44,23 @@ def zoneout_rates(value: Any, states: Sequence[str]) -> float | tuple[float, ...
     return tuple(arguments.rate("zoneout", rate) for rate in value)
 
 
-def zone(new: tf.Tensor, old: tf.Tensor, rate: float, frozen: tf.Tensor | None) -> tf.Tensor:
-    """Apply zoneout: by the draw `frozen` in training, otherwise in expectation."""
-    return new + rate * (old - new) if frozen is None else tf.where(frozen, old, new)
+def zoneout_draws(cell: Any, x: Tensor, state: Tensors, has_steps: bool) -> list[Tensor]:
+    """For each state that has zoneout, a uniform draw for each unit and step."""
+    lead = dimensions(x)[: 1 + has_steps]
+    shapes = [[*lead, *dimensions(state[index])[1:]] for index in _zoned(cell)]
+    return [keras.random.uniform(shape, seed=cell.seed_generator) for shape in shapes]
+
+
+def zone(cell: Any, new: Tensors, old: Tensors, draws: Tensors) -> list[Tensor]:
+    """Apply zoneout: by the draws in training, otherwise in expectation."""
+    state = list(new)
+    for turn, (i, rate) in enumerate(_zoned(cell).items()):
+        state[i] = (
+            ops.where(draws[turn] < rate, old[i], new[i]) if draws else new[i] + rate * (old[i] - new[i])
+        )
+    return state
+
+
+def _zoned(cell: Any) -> dict[int, float]:
+    rates = cell.zoneout if isinstance(cell.zoneout, Sequence) else [cell.zoneout] * len(cell.states)
+    return {index: rate for index, rate in enumerate(rates) if rate}

@@ -4,13 +4,13 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import tensorflow as tf
+from keras import ops
 
 from keras_gated.cells.linear import Linear
+from keras_gated.tensors import Tensor, Tensors
 
-Tensors = Sequence[tf.Tensor]
-Maps = Sequence[Linear | Callable[[tf.Tensor], tf.Tensor]]
-Step = Callable[[Tensors, Tensors, Maps, Tensors, Tensors], tuple[list[tf.Tensor], dict[str, tf.Tensor]]]
+Maps = Sequence[Linear | Callable[[Tensor], Tensor]]
+Step = Callable[[Tensors, Tensors, Maps, Tensors, Tensors], tuple[list[Tensor], dict[str, Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,9 @@ class Recurrence:
         inputs: Tensors of shape (batch, steps, ...), or (batch, ...) for a single step.
         feeds: For each input, the map that projects it, or None if the step reads it as it is.
         maps: The linear maps that the step applies.
-        weights: Other weights that the step reads.
+        weights: Other weights that the step reads: the variables themselves, or tensors that stand for them.
         constants: Tensors of shape (batch, ...) that hold for every step: dropout masks.
+        cell: The `Cell` whose step this is, or None for any other step.
         variant: Equal for two runs of one cell only if their steps compute the same thing.
         cache: Lives as long as the cell, for a loop to keep what it has compiled.
     """
@@ -35,15 +36,16 @@ class Recurrence:
     maps: Sequence[Linear] = ()
     weights: Tensors = ()
     constants: Tensors = ()
+    cell: Any = None
     variant: Hashable = None
     cache: dict[Any, Any] = field(default_factory=dict)
 
-    def project(self, t: int | None = None) -> list[tf.Tensor]:
+    def project(self, t: int | None = None) -> list[Tensor]:
         """Project step `t` of the inputs, or the inputs of a single step."""
         pairs = zip(self.inputs if t is None else [x[:, t] for x in self.inputs], self.feeds, strict=True)
-        return [x if feed is None else feed(tf.cast(x, feed.kernel.dtype)) for x, feed in pairs]
+        return [x if feed is None else feed(ops.cast(x, feed.kernel.dtype)) for x, feed in pairs]
 
-    def advance(self, projected: Tensors, state: Tensors) -> tuple[list[tf.Tensor], dict[str, tf.Tensor]]:
+    def advance(self, projected: Tensors, state: Tensors) -> tuple[list[Tensor], dict[str, Tensor]]:
         """Take one step."""
         return self.step(projected, state, self.maps, self.weights, self.constants)
 
@@ -61,4 +63,5 @@ class Recurrence:
             name: [*getattr(self, name), *getattr(other, name)]
             for name in ("inputs", "feeds", "maps", "weights", "constants")
         }
-        return Recurrence(step, **joined, variant=(self.variant, other.variant), cache=self.cache)
+        variant = self.variant, other.variant, other.cache.setdefault(None, object())  # new with either cache
+        return Recurrence(step, **joined, cell=self.cell, variant=variant, cache=self.cache)

@@ -1,12 +1,11 @@
 """The plain recurrent cell."""
 
 import keras
-import tensorflow as tf
 
 from keras_gated.arguments import positional_like
 from keras_gated.cells.base import Cell
 from keras_gated.cells.binding import Recur
-from keras_gated.cells.recurrence import Tensors
+from keras_gated.tensors import Tensor, Tensors
 
 
 @keras.saving.register_keras_serializable("keras_gated")
@@ -19,5 +18,5 @@ class SimpleRNNCell(Cell):
 
     gates = ("h",)
 
-    def step(self, x: Tensors, state: Tensors, recur: Recur) -> dict[str, tf.Tensor]:
+    def step(self, x: Tensors, state: Tensors, recur: Recur) -> dict[str, Tensor]:
         return {"h": self.activation(x[0] + recur(state[0])[0])}

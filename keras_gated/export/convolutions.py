@@ -15,11 +15,12 @@ import onnx
 import onnx.inliner
 
 from keras_gated.export.operators import OPSET
-from keras_gated.scan.winograd import transforms
+from keras_gated.loop.winograd import transforms
 
 DOMAIN = "keras_gated"
 HEADER = f'<domain: "{DOMAIN}", opset_import: ["" : {OPSET}, "{DOMAIN}" : 1]>'
 MIN_PAIRS = 64 * 128  # of a channel and a filter; with fewer, moving the data costs more than is saved
+TILE = 4  # outputs along an axis
 MAX_NARROW = 32  # filters times taps; the channels must be more
 
 FUNCTIONS = [
@@ -181,7 +182,7 @@ def _forms(graph: onnx.GraphProto, conv: onnx.NodeProto, shape: tuple[int, ...])
         return [conv]
     if taps == 1:
         return call("Pointwise")
-    down, across = map(transforms, window)
+    down, across = (transforms(side, TILE if side > 1 else 1) for side in window)
     return call(
         "Winograd",
         constant("tile", [len(down[2]), len(across[2])], np.int64),

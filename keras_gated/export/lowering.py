@@ -1,5 +1,6 @@
 """How layers are traced for an exported file."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,25 +8,21 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_gated.cells.recurrence import Tensors
 from keras_gated.export import native, planar
+from keras_gated.export.inference import for_inference
+from keras_gated.layers.bidirectional import halves, is_ours, merge
 from keras_gated.layers.rnn import RNN
-from keras_gated.scan.plain import scan_plain
+from keras_gated.loop import plain
+from keras_gated.loop.interface import Result, Run
 from keras_gated.tensors import dimensions
 from keras_gated.timeline.carry import Carry, Resumed
 from keras_gated.timeline.labels import Clock
-from keras_gated.timeline.padded import PaddedCall, without_padding
+from keras_gated.timeline.padded import PaddedCall, describe, without_padding
+from keras_gated.timeline.stand_ins import original
 
 # onnxruntime's RNN operator takes its activation one value at a time, so a Loop overtakes it
 # at about this many state values a step.
 RNN_OPERATOR_VALUES = 512
-
-_MERGES: dict[str, Callable[..., tf.Tensor]] = {
-    "concat": lambda a, b: tf.concat([a, b], -1),
-    "sum": tf.add,
-    "mul": tf.multiply,
-    "ave": lambda a, b: (a + b) / 2,
-}
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class ExportedCall(PaddedCall):
     def __init__(
         self, model: keras.Model, carry: Carry | None, twins: dict[int, Any], onnx: bool, rnn_operator: bool
     ) -> None:
-        super().__init__(model, carry)
+        super().__init__(model, carry, for_inference)
         self.twins, self.onnx, self.rnn_operator = twins, onnx, rnn_operator
         self.routes: dict[Route, None] = {}
         self.vocabularies: dict[object, int] = {}
@@ -86,21 +83,24 @@ class ExportedCall(PaddedCall):
         training: bool,
         carry: Carry | None,
     ) -> Any:
-        layer = self.twins.get(id(layer), layer)
-        pair = isinstance(layer, keras.layers.Bidirectional)
-        parts = [layer.forward_layer, layer.backward_layer] if pair else [layer]
-        if not all(isinstance(part, RNN) and type(part).call is RNN.call for part in parts):
+        if id(original(layer)) in self.twins:
+            if initial_state is not None and original(layer).stateful:
+                raise ValueError(
+                    f"The stateful stock {describe(layer)} goes back to its `initial_state` at every call, "
+                    "so has no state to carry. Export `kg.convert(model)`, whose layers start there only "
+                    "after a reset."
+                )
+            layer = self.twins[id(original(layer))]
+        if not is_ours(layer):
             self.routes[Route(layer.name, "Loop", "it is a subclass with its own code")] = None
             return super().run_recurrent(
                 layer, call, sequences, initial_state, mask, lengths, training, carry
             )
 
-        x = parts[0].inward(sequences, 2)
-        given = [initial_state] * len(parts)
-        if pair and initial_state is not None:
-            given = [initial_state[: len(initial_state) // 2], initial_state[len(initial_state) // 2 :]]
-        states = [part.starting_state(x, state) for part, state in zip(parts, given, strict=True)]
-        zero = [part.starts_at_zero(state) for part, state in zip(parts, given, strict=True)]
+        parts = [part for part, _ in halves(layer)]
+        x, pair = parts[0].inward(sequences, 2), len(parts) > 1
+        states = [part.starting_state(x, given) for part, given in halves(layer, initial_state)]
+        zero = [part.starts_at_zero(given) for part, given in halves(layer, initial_state)]
         begun = [True if is_zero else None for is_zero in zero]
         if mask is not None or (parts[0].zero_output_for_mask and not layer.return_sequences):
             mask, lengths = without_padding(mask, lengths, x), None
@@ -111,33 +111,23 @@ class ExportedCall(PaddedCall):
         if resumed:
             states, zero, begun = [resumed.state], [False], [begun[0] or resumed.begun]
 
-        runs = self._run(layer.name, parts, x, states, zero, mask, lengths)
+        found = self._run(layer.name, parts, x, states, zero, mask, lengths)
         if resumed:
             stepped = tf.reduce_any(mask, 1) if mask is not None else None if lengths is None else lengths > 0
-            resumed.keep(runs[0][1], stepped)
-        if not pair:
-            outputs = [tf.reverse(y, [1]) for y in runs[0][0]] if layer.go_backwards else runs[0][0]
-            return layer.results(outputs, runs[0][1], mask, begun[0])
+            resumed.keep(found[0].state, stepped)
+        results = [
+            part.results(r, mask, flag, in_order=pair)
+            for part, r, flag in zip(parts, found, begun, strict=True)
+        ]
+        return merge(layer, results) if pair else results[0]
 
-        # Keras reverses the second layer's outputs, so those of a usual pair stay in the input's order.
-        flip = parts[0].go_backwards and layer.return_sequences
-        results = []
-        for part, (outputs, state), flag in zip(parts, runs, begun, strict=True):
-            own = tf.reverse(mask, [1]) if mask is not None and part.go_backwards and outputs else mask
-            output, *last = keras.tree.flatten(part.results(outputs, state, own, flag))
-            results.append([tf.reverse(output, [1]) if flip else output, *last])
-        (ahead, *early), (behind, *late) = results
-        merged = [_MERGES[layer.merge_mode](ahead, behind)] if layer.merge_mode else [ahead, behind]
-        return merged[0] if len(merged) == 1 and not early else (*merged, *early, *late)
-
-    def _loop(self, layer: RNN, x: tf.Tensor, state: Tensors, mask: Any) -> tuple[Tensors, Tensors]:
-        if self.onnx and planar.applies(layer):
-            return planar.run(layer, x, state, mask)
-        if self.onnx or not layer.native or x.shape[-1] > state[0].shape[-1]:
-            return layer.run(x, state, mask, False)
+    def _loop(self, run: Run) -> Result:
+        """The `Loop` for a layer that no operator runs."""
+        run, cell = dataclasses.replace(run, unroll=False), run.recurrence.cell
+        if self.onnx and planar.applies(cell):
+            return planar.loop(run)
         # TensorFlow projects the next steps' narrow inputs on another core, while this step runs.
-        options = {"reverse": layer.go_backwards, "sequences": layer.return_sequences}
-        return scan_plain(layer.recurrence(x, state, False), state, mask, **options, hoist=False)
+        return plain.loop(run, hoist=self.onnx or run.recurrence.inputs[0].shape[-1] > run.state[0].shape[-1])
 
     def _run(
         self,
@@ -148,25 +138,19 @@ class ExportedCall(PaddedCall):
         zero: list[bool],
         mask: Any,
         lengths: Any,
-    ) -> list[tuple[Tensors, Tensors]]:
-        """Choose a route and run it. See `native.run`."""
+    ) -> list[Result]:
+        """Choose a route and run it. See `native.loops`."""
+        each = list(zip(parts, states, zero, strict=True))
 
-        def loop() -> list[tuple[Tensors, Tensors]]:
+        def loop() -> list[Result]:
             valid = without_padding(mask, lengths, x)
-            runs = [self._loop(p, x, s, valid) for p, s in zip(parts, states, strict=True)]
-            return [
-                ([tf.reverse(y, [1]) for y in outputs] if part.go_backwards else list(outputs), list(state))
-                for part, (outputs, state) in zip(parts, runs, strict=True)
-            ]
+            return [self._loop(part.bind(x, state, valid)) for part, state, _ in each]
 
-        def operator() -> list[tuple[Tensors, Tensors]]:
-            return native.run(
-                parts, x, [None if z else s for z, s in zip(zero, states, strict=True)], mask, lengths
-            )
+        def operator() -> list[Result]:
+            return native.loops([part.bind(x, state, mask, from_zero=z) for part, state, z in each], lengths)
 
         if len(parts) > 1 and not native.can_pair(*parts):
-            halves = zip(parts, states, zero, strict=True)
-            return [self._run(f"{name}/{p.name}", [p], x, [s], [z], mask, lengths)[0] for p, s, z in halves]
+            return [self._run(f"{name}/{p.name}", [p], x, [s], [z], mask, lengths)[0] for p, s, z in each]
         obstacle = native.obstacle(parts[0]) if self.onnx else "a SavedModel uses TensorFlow's own operations"
         if not (obstacle or self.rnn_operator) and native.OPERATORS[type(parts[0].cell)] == "RNN":
             obstacle = "onnxruntime's RNN operator failed the check, as it does for very small states"

@@ -9,12 +9,12 @@ import tensorflow as tf
 
 from keras_gated.cells.gru import GRUCell
 from keras_gated.cells.lstm import LSTMCell
-from keras_gated.cells.recurrence import Tensors
 from keras_gated.cells.simple import SimpleRNNCell
 from keras_gated.export.operators import onnx_op
 from keras_gated.layers.rnn import RNN
-from keras_gated.scan import masks
-from keras_gated.tensors import dimensions, fold, swap
+from keras_gated.loop import masks
+from keras_gated.loop.interface import Result, Run
+from keras_gated.tensors import dimensions, merge_steps, swap
 from keras_gated.weights.gates import ONNX_ORDERS, reorder
 
 OPERATORS = {SimpleRNNCell: "RNN", GRUCell: "GRU", LSTMCell: "LSTM"}
@@ -77,71 +77,62 @@ def _weights(cell: Any) -> list[np.ndarray]:
     return [w.T, r.T, b.ravel(), *peephole]
 
 
-def run(
-    layers: Sequence[RNN], x: tf.Tensor, states: Sequence[Tensors | None], mask: Any, lengths: Any
-) -> list[tuple[Tensors, Tensors]]:
-    """Run one layer, or a forward and a backward one, in one operator.
+def loops(runs: Sequence[Run], lengths: Any = None) -> list[Result]:
+    """Do one run, or a forward and a backward one of the same input, in one operator.
 
-    Args:
-        layers: The layers.
-        x: Their input.
-        states: Each layer's first state, or None for zeros.
-        mask: Any mask. The operator knows only lengths, so the valid steps are moved to the front.
-        lengths: In place of a mask, if the rows are only padded.
-
-    Returns:
-        For each layer, what `RNN.run` does, but in the input's order. Steps past `lengths` are zero.
+    The operator knows only lengths, so under a mask the valid steps are moved to the front. Rows that are
+    only padded can have `lengths` in place of a mask, and their outputs past those are zero.
     """
-    cell = layers[0].cell
+    cells = [run.recurrence.cell for run in runs]
+    cell, x, mask = cells[0], runs[0].recurrence.inputs[0], runs[0].mask
+    states = [None if run.from_zero else run.state for run in runs]
     batch, steps, _ = dimensions(x)
     if mask is None:
         packed = swap(x)
     else:
         order, counts = masks.packing(mask)
-        packed = tf.gather(fold(x), tf.transpose(order) + tf.range(batch) * steps)
+        packed = tf.gather(merge_steps(x), tf.transpose(order) + tf.range(batch) * steps)
         lengths = counts[:, -1]
 
     with tf.init_scope():
-        arrays = [_weights(layer.cell) for layer in layers]
+        arrays = list(map(_weights, cells))
     w, r, b, *peephole = (tf.constant(np.stack(a)) for a in zip(*arrays, strict=True))
     first: list[Any] = [None] * len(cell.states)
     if any(state is not None for state in states):
         filled = [state or [tf.zeros([batch, cell.units])] * len(first) for state in states]
         first = [tf.stack(parts) for parts in zip(*filled, strict=True)]
-    activations = [_ACTIVATIONS[a] for layer in layers for a in _activations(layer.cell)]
+    activations = [_ACTIVATIONS[a] for own in cells for a in _activations(own)]
     attributes: dict[str, Any] = {"hidden_size": cell.units, "activations": [a[0] for a in activations]}
-    attributes["direction"] = (
-        "bidirectional" if len(layers) > 1 else ("forward", "reverse")[layers[0].go_backwards]
-    )
+    attributes["direction"] = "bidirectional" if len(runs) > 1 else ("forward", "reverse")[runs[0].reverse]
     if scaled := [a for a in activations if len(a) > 1]:
         attributes |= {"activation_alpha": [a[1] for a in scaled], "activation_beta": [a[2] for a in scaled]}
     if isinstance(cell, GRUCell):
         attributes["linear_before_reset"] = int(cell.reset_after)
-    state_spec = tf.TensorSpec([len(layers), x.shape[0], cell.units])
+    state_spec = tf.TensorSpec([len(runs), x.shape[0], cell.units])
     specs = [tf.TensorSpec([x.shape[1], *state_spec.shape])] + [state_spec] * len(first)
     y, *last = onnx_op(
         OPERATORS[type(cell)], [packed, w, r, b, lengths, *first, *peephole], specs, **attributes
     )
 
     def direction(tensor: tf.Tensor, index: int, axis: int) -> tf.Tensor:
-        return tf.squeeze(tensor, axis) if len(layers) == 1 else tf.gather(tensor, index, axis=axis)
+        return tf.squeeze(tensor, axis) if len(runs) == 1 else tf.gather(tensor, index, axis=axis)
 
-    results: list[tuple[Tensors, Tensors]] = []
-    for index, (layer, state) in enumerate(zip(layers, states, strict=True)):
+    results: list[Result] = []
+    for index, (run, state) in enumerate(zip(runs, states, strict=True)):
         final = [direction(s, index, 0) for s in last]
         if state is not None and lengths is not None:  # the operator gives an empty row zeros
             final = masks.hold(lengths > 0, final, state)
-        if not layer.return_sequences:
-            outputs = []
+        if not run.sequences:
+            outputs = None
         elif mask is None:
-            outputs = [swap(direction(y, index, 1))]
+            outputs = swap(direction(y, index, 1))
         else:  # a masked step repeats the one processed before it
-            source = counts - tf.cast(mask, tf.int32) if layer.go_backwards else counts - 1
-            rows = (tf.clip_by_value(source, 0, steps - 1) * len(layers) + index) * batch + tf.range(batch)[
+            source = counts - tf.cast(mask, tf.int32) if run.reverse else counts - 1
+            rows = (tf.clip_by_value(source, 0, steps - 1) * len(runs) + index) * batch + tf.range(batch)[
                 :, None
             ]
             taken = tf.gather(tf.reshape(y, [-1, cell.units]), rows)
             begun = (source >= 0) & (source < lengths[:, None])
-            outputs = [masks.where(begun, taken, None if state is None else state[0][:, None])]
-        results.append((outputs, final))
+            outputs = masks.where(begun, taken, None if state is None else state[0][:, None])
+        results.append(run.result(outputs, final))
     return results

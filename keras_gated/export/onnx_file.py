@@ -13,10 +13,11 @@ import tensorflow as tf
 from keras_gated.export import destination
 from keras_gated.export.convolutions import rewrite_loops
 from keras_gated.export.features import Features
+from keras_gated.export.inference import on_cpu
 from keras_gated.export.operators import load_session, to_onnx
 from keras_gated.export.precision import spell_out_last_sigmoids
 from keras_gated.export.report import Report
-from keras_gated.export.traced import Traced, for_inference, is_streaming
+from keras_gated.export.traced import Traced, is_streaming
 from keras_gated.export.verify import Checker, Feed
 from keras_gated.probes import MismatchError
 from serving.signature import Signature
@@ -47,7 +48,7 @@ def export_onnx(
             raise ValueError("RAFT takes frames, which have no features to name. Leave `features` out.")
         return model.write_onnx(path)
     streaming = is_streaming(model, streaming)
-    with for_inference(model), destination.publishing(path, destination.sequence_onnx) as draft:
+    with on_cpu(), destination.publishing(path, destination.sequence_onnx) as draft:
         traced = Traced(model, example, streaming, onnx=True, features=features)
         try:
             proto, signature, error = _convert(traced, example)

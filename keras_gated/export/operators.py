@@ -6,6 +6,7 @@ traces a placeholder node whose token describes the operator, and the conversion
 
 import json
 import logging
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,10 +14,12 @@ import numpy as np
 import onnx
 import tensorflow as tf
 
+from keras_gated import private_tf
 from keras_gated.export.loop_weights import settle_loop_weights
 
 OPSET = 18
 _PREFIX = "keras_gated:"
+_converted = weakref.WeakSet[Any]()
 
 
 def onnx_op(
@@ -31,6 +34,11 @@ def onnx_op(
     )
     # The shape must be in the graph itself to survive TensorFlow's optimizer.
     return [tf.ensure_shape(result, spec.shape) for result, spec in zip(results, outputs, strict=True)]
+
+
+def is_for_onnx() -> bool:
+    """Whether the function being traced is one that `to_onnx` converts, and so may hold `onnx_op`s."""
+    return private_tf.function_graph() in _converted
 
 
 def _named_operator(graph: Any, node: Any, name: str, args: Any) -> None:
@@ -87,6 +95,7 @@ def to_onnx(
     names: list[str] = []
 
     def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        _converted.add(private_tf.function_graph())
         results = function(*tensors)
         names[:] = results
         return list(results.values())

@@ -4,6 +4,7 @@ The step is the cell's own. It sees each tensor flattened to (rows, channels x p
 splitting that last axis into equal parts gives the gates just as it does with channels last.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -11,24 +12,23 @@ import tensorflow as tf
 
 from keras_gated.cells.conv import ConvGRUCell, ConvLSTMCell, SepConvGRUCell
 from keras_gated.cells.linear import Linear
-from keras_gated.cells.recurrence import Recurrence, Tensors
+from keras_gated.cells.recurrence import Recurrence
 from keras_gated.export.operators import onnx_op
-from keras_gated.layers.rnn import RNN
-from keras_gated.scan.plain import scan_plain
-from keras_gated.tensors import dimensions
+from keras_gated.loop import plain
+from keras_gated.loop.interface import Result, Run
+from keras_gated.tensors import Tensors, dimensions
 
 
-def applies(layer: RNN) -> bool:
+def applies(cell: Any) -> bool:
     """Whether the step treats all channels alike. Norms, peepholes and users' cells need not."""
-    cell = layer.cell
     known = type(cell) in (ConvGRUCell, ConvLSTMCell, SepConvGRUCell)
     return known and not (cell.layer_norm or getattr(cell, "peepholes", False))
 
 
-def run(layer: RNN, x: tf.Tensor, state: Tensors, mask: Any) -> tuple[Tensors, Tensors]:
-    """Do the work of `RNN.run`."""
-    recurrence = layer.recurrence(x, state, training=False)
-    rank = len(layer.cell.window)
+def loop(run: Run) -> Result:
+    """A `Loop`, for inference."""
+    recurrence, state, x = run.recurrence, run.state, run.recurrence.inputs[0]
+    rank = x.shape.rank - 3
     rows, *space, _ = dimensions(state[0])
     feeds, maps = ([_in_onnx_order(m) for m in group if m] for group in (recurrence.feeds, recurrence.maps))
 
@@ -43,7 +43,7 @@ def run(layer: RNN, x: tf.Tensor, state: Tensors, mask: Any) -> tuple[Tensors, T
     def step(xs: Tensors, old: Tensors, *_: Any) -> Any:
         projected = [flat(_convolve(feed, xs[0])) for feed in feeds]
         return recurrence.step(
-            projected, old, [functools.partial(recur, i) for i in range(len(maps))], (), ()
+            projected, old, [functools.partial(recur, i) for i in range(len(maps))], recurrence.weights, ()
         )
 
     def restored(values: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
@@ -53,9 +53,10 @@ def run(layer: RNN, x: tf.Tensor, state: Tensors, mask: Any) -> tuple[Tensors, T
 
     frames = tf.transpose(x, [0, 1, rank + 2, *range(2, rank + 2)])
     first = [flat(tf.transpose(s, [0, rank + 1, *range(1, rank + 1)])) for s in state]
-    options = {"reverse": layer.go_backwards, "sequences": layer.return_sequences}
-    outputs, last = scan_plain(Recurrence(step, [frames], [None]), first, mask, **options)
-    return [restored(y, state[0]) for y in outputs], list(map(restored, last, state))
+    outputs, last = plain.loop(
+        dataclasses.replace(run, recurrence=Recurrence(step, [frames], [None]), state=first)
+    )
+    return Result(None if outputs is None else restored(outputs, state[0]), list(map(restored, last, state)))
 
 
 def _in_onnx_order(linear: Linear) -> Linear:

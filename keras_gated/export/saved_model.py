@@ -8,8 +8,9 @@ import keras
 import tensorflow as tf
 
 from keras_gated.export import destination
+from keras_gated.export.inference import on_cpu
 from keras_gated.export.report import Report
-from keras_gated.export.traced import Traced, for_inference, is_streaming
+from keras_gated.export.traced import Traced, is_streaming
 from keras_gated.export.verify import Checker, Feed
 
 
@@ -29,7 +30,7 @@ def export_saved_model(
     if hasattr(model, "write_saved_model"):  # RAFT, which is no sequence model
         return model.write_saved_model(path)
     streaming = is_streaming(model, streaming)
-    with for_inference(model), destination.publishing(path, destination.saved_model) as draft:
+    with on_cpu(), destination.publishing(path, destination.saved_model) as draft:
         traced = Traced(model, example, streaming, onnx=False)
         tf.saved_model.save(*_module(traced, draft))
         loaded = tf.saved_model.load(str(draft))

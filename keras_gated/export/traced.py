@@ -1,9 +1,7 @@
 """What both exporters share: a model as one function of named tensors, and its `Signature`."""
 
-import contextlib
-import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -11,39 +9,20 @@ import tensorflow as tf
 
 from keras_gated import feature_names, private, probes
 from keras_gated.export.features import Features, with_features
+from keras_gated.export.inference import for_inference, inferring
 from keras_gated.export.lowering import ExportedCall
-from keras_gated.scan.fast import portable
 from keras_gated.tensors import dimensions
 from keras_gated.timeline.carry import Carry
-from keras_gated.timeline.intercept import intercepted, overridden
 from keras_gated.timeline.labels import Clock, Kind
 from keras_gated.timeline.padded import RECURRENT, describe
 from keras_gated.timeline.rehearsal import inputs_read, rehearse
-from keras_gated.timeline.stock import time_distributed
+from keras_gated.timeline.stand_ins import original, routed, standing_in
 from keras_gated.weights import stock
 from serving.signature import Signature, State, Tensor
 
 
-@contextlib.contextmanager
-def for_inference(model: keras.Model) -> Iterator[None]:
-    """Make a model stateless, portable and free of half precision, which CPU runtimes lack or emulate.
-
-    It runs on the CPU, as a GPU's float32 products may keep only 10 bits (TF32) and so fail the check.
-    """
-    layers = private.all_layers(model)
-    changes: list[tuple[Any, str, Any]] = [(k, "stateful", False) for k in layers if isinstance(k, RECURRENT)]
-    changes += [(k, "unroll", False) for k in layers if isinstance(k, keras.layers.RNN)]
-    changes += [(k, "use_cudnn", False) for k in layers if hasattr(k, "use_cudnn")]
-    distributed = [k for k in layers if type(k) is keras.layers.TimeDistributed]
-    changes += [(k, "call", functools.partial(time_distributed, k)) for k in distributed]
-    single = keras.DTypePolicy("float32")
-    changes += [private.policy_change(k, single) for k in layers if k.dtype_policy.name.startswith("mixed")]
-    with overridden(changes), portable(), tf.device("CPU"):
-        yield
-
-
 class Traced:
-    """A model, analysed for export. Make and use it inside `for_inference`.
+    """A model, analysed for export.
 
     Attributes:
         specs: The model's own inputs, flat and named, with batch and time free.
@@ -94,22 +73,28 @@ class Traced:
         return unique
 
     def _make_twins(self) -> None:
-        def build(layer: Any, call: Any, sequences: tf.Tensor, *args: Any, **kwargs: Any) -> Any:
-            if id(layer) not in self._twins:
+        def build(layer: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
+            if (
+                isinstance(layer, RECURRENT)
+                and stock.has_twin(layer)
+                and id(original(layer)) not in self._twins
+            ):
                 with tf.init_scope(), keras.name_scope("twin"):
-                    self._twins[id(layer)] = twin = stock.twin(layer)
-                    twin.build(tuple(sequences.shape))
+                    self._twins[id(original(layer))] = twin = stock.twin(layer)
+                    twin.build(tuple((args[0] if args else kwargs["sequences"]).shape))
                     twin.set_weights(layer.get_weights())
-            return call(sequences, *args, **kwargs)
+            return call(*args, **kwargs)
 
-        layers = [k for k in private.all_layers(self.model) if isinstance(k, RECURRENT) and stock.has_twin(k)]
-        if layers:
-            with intercepted(layers, build):
-                tf.function(self.keras_call, autograph=False).get_concrete_function(*self.specs)
+        def trace(*inputs: tf.Tensor) -> None:
+            with standing_in(self.model, for_inference, routed(build)) as model:
+                model(self._nested(inputs))
+
+        if any(isinstance(k, RECURRENT) and stock.has_twin(k) for k in private.all_layers(self.model)):
+            tf.function(trace, autograph=False).get_concrete_function(*self.specs)
 
     def keras_call(self, *inputs: tf.Tensor) -> Any:
         """The model as Keras runs it."""
-        return self.model(self._nested(inputs))
+        return inferring(self.model)(self._nested(inputs))
 
     def _new_call(self, carry: Carry | None = None) -> ExportedCall:
         return ExportedCall(self.model, carry, self._twins, self.onnx, self._rnn_operator)

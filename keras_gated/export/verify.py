@@ -19,7 +19,7 @@ PROBES = ((1, 9, 16), (3, 14, 24), (34, 6, 16))
 
 
 class Checker:
-    """Compares a runner of the exported function with Keras. Use it inside `for_inference`.
+    """Compares a runner of the exported function with Keras.
 
     Attributes:
         worst: The largest difference so far, relative to the output's scale.

@@ -1,5 +1,6 @@
 """`trace` and `gradient_flow`: what a model's recurrent layers compute, step by step."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gated import private
-from keras_gated.cells.recurrence import Tensors
 from keras_gated.layers.rnn import RNN
-from keras_gated.scan import masks
-from keras_gated.timeline.intercept import overridden
+from keras_gated.loop import masks
+from keras_gated.loop.interface import Result, Run
+from keras_gated.tensors import Tensors
+from keras_gated.timeline.stand_ins import standing_in
 
 
 def trace(model: keras.Layer, x: Any) -> dict[str, dict[str, np.ndarray]]:
@@ -65,11 +67,16 @@ def _unrolled(model: keras.Layer, x: Any, watch: Callable[[Tensors], None]) -> t
     """Call a model with its recurrent layers run a step at a time, keeping each step's values and state."""
     runs: dict[str, Any] = {}
 
-    def run(layer: RNN, x: tf.Tensor, state: Tensors, mask: Any, *_: Any) -> tuple[Tensors, Tensors]:
-        recurrence = layer.recurrence(x if mask is None else masks.where(mask, x), state, training=False)
+    def loop(layer: RNN, run: Run) -> Result:
+        recurrence, state, mask = run.recurrence, run.state, run.mask
         repeats = sum(other is layer or name == layer.name for name, (other, *_) in runs.items())
         _, values, states = runs[f"{layer.name}:{repeats}" if repeats else layer.name] = layer, [], []
-        for t in range(x.shape[1])[:: -1 if layer.go_backwards else 1]:
+        if mask is not None:
+            recurrence = dataclasses.replace(
+                recurrence, inputs=[masks.where(mask, x) for x in recurrence.inputs]
+            )
+        order = -1 if run.reverse else 1
+        for t in range(recurrence.inputs[0].shape[1])[::order]:
             new, named = recurrence.advance(recurrence.project(t), state)
             keep = None if mask is None else mask[:, t]
             state = masks.hold(keep, new, state)
@@ -85,7 +92,7 @@ def _unrolled(model: keras.Layer, x: Any, watch: Callable[[Tensors], None]) -> t
             state = [tf.identity(s) for s in state]
             watch(state)
             states.append(state)
-        return [tf.stack([s[0] for s in states], 1)][: layer.return_sequences], state
+        return run.result(tf.stack([s[0] for s in states[::order]], 1), state)
 
     layers = [layer for layer in private.all_layers(model) if isinstance(layer, RNN)]
     if not layers:
@@ -95,5 +102,9 @@ def _unrolled(model: keras.Layer, x: Any, watch: Callable[[Tensors], None]) -> t
     inputs = keras.tree.map_structure(tf.convert_to_tensor, x)
     if not model.built:
         model(inputs)
-    with overridden((k, "run", functools.partial(run, k)) for k in layers), keras.StatelessScope():
-        return runs, model(inputs)
+
+    def stepwise(layer: keras.Layer) -> dict[str, Any]:
+        return {"loop": functools.partial(loop, layer)} if isinstance(layer, RNN) else {}
+
+    with standing_in(model, stepwise) as stand_in, keras.StatelessScope():
+        return runs, stand_in(inputs)

@@ -1,12 +1,46 @@
 """`Bidirectional`: one layer forward in time and one backward."""
 
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras import ops
 
-from keras_gated import arguments
-from keras_gated.layers.rnn import mask_of, own_config, step_mask
+from keras_gated import arguments, private
+from keras_gated.layers.rnn import RNN, mask_of, own_config, step_mask
+from keras_gated.tensors import Tensor, reverse_steps
+
+_MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "concat": lambda a, b: ops.concatenate([a, b], -1),
+    "sum": operator.add,
+    "mul": operator.mul,
+    "ave": lambda a, b: (a + b) / 2,
+}
+
+
+def halves(layer: Any, initial_state: Any = None) -> list[tuple[Any, Any]]:
+    """A `Bidirectional`'s two layers, or any other layer alone, each with its part of an initial state."""
+    if not isinstance(layer, keras.layers.Bidirectional):
+        return [(layer, initial_state)]
+    middle = 0 if initial_state is None else len(initial_state) // 2
+    states = (None, None) if initial_state is None else (initial_state[:middle], initial_state[middle:])
+    return list(zip((layer.forward_layer, layer.backward_layer), states, strict=True))
+
+
+def is_ours(layer: Any) -> bool:
+    """Whether our own code runs a layer, or both layers of a `Bidirectional`."""
+    return all(isinstance(half, RNN) and type(half).call is RNN.call for half, _ in halves(layer))
+
+
+def merge(layer: Any, results: Sequence[Any]) -> Any:
+    """What a `Bidirectional` returns, from its layers' results in the order of the inputs."""
+    (ahead, *early), (behind, *late) = map(keras.tree.flatten, results)
+    outputs = [ops.cast(y, layer.compute_dtype) for y in (ahead, behind)]
+    if layer.return_sequences and layer.forward_layer.go_backwards:  # Keras keeps the first layer's order
+        outputs = list(map(reverse_steps, outputs))
+    merged = [_MERGES[layer.merge_mode](*outputs)] if layer.merge_mode else outputs
+    return merged[0] if len(merged) == 1 and not early else (*merged, *early, *late)
 
 
 @keras.saving.register_keras_serializable("keras_gated")
@@ -26,11 +60,21 @@ class Bidirectional(keras.layers.Bidirectional):
         self.supports_masking = True
 
     def call(
-        self, sequences: tf.Tensor, initial_state: Any = None, mask: Any = None, training: Any = None
+        self, sequences: Tensor, initial_state: Any = None, mask: Any = None, training: Any = None
     ) -> Any:
         mask = mask_of(self, sequences, initial_state, mask)
-        # A copy has no mask attached, so the two layers see only the one that they are passed.
-        return super().call(tf.identity(sequences), initial_state, mask, training)
+        if mask is None and private.get_keras_mask(sequences) is not None:
+            sequences = ops.copy(sequences)  # a copy has no mask attached for the two layers to find
+        if not is_ours(self):
+            return super().call(sequences, initial_state, mask, training)
+        options = {"mask": mask, "training": training, "in_order": True}
+        return merge(
+            self,
+            [
+                layer(sequences, initial_state=state, **options)
+                for layer, state in halves(self, initial_state)
+            ],
+        )
 
     def compute_mask(self, inputs: Any, mask: Any) -> Any:
         if self.stock_masking or not self.return_sequences:

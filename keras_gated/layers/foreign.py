@@ -5,18 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras import ops
 
 from keras_gated import private
-from keras_gated.cells.recurrence import Recurrence, Tensors
-from keras_gated.tensors import dimensions
-
-
-class Flag:
-    """A boolean variable that is no weight of the layer that holds it."""
-
-    def __init__(self) -> None:
-        self.variable = keras.Variable(False, dtype="bool", trainable=False, name="started")
+from keras_gated.cells.recurrence import Recurrence
+from keras_gated.loop import masks
+from keras_gated.tensors import Tensor, Tensors, dimensions
 
 
 def nested(layer: keras.layers.RNN, flat: Tensors) -> list[Any]:
@@ -29,33 +23,33 @@ def nested(layer: keras.layers.RNN, flat: Tensors) -> list[Any]:
     )
 
 
-def starting_state(layer: keras.layers.RNN, x: tf.Tensor, given: Any) -> list[tf.Tensor]:
+def starting_state(layer: keras.layers.RNN, x: Tensor, given: Any) -> list[Tensor]:
     """A zero output, then the cell's states."""
     batch, _, *frame = dimensions(x)
     initial = layer.get_initial_state(batch) if given is None else given
-    state = [tf.cast(tf.convert_to_tensor(s), layer.compute_dtype) for s in keras.tree.flatten(initial)]
-    with keras.StatelessScope():
-        output, _ = layer.cell(tf.zeros([batch, *frame], x.dtype), nested(layer, state))
-    return [tf.zeros(dimensions(output), layer.compute_dtype), *state]
+    state = [ops.cast(ops.convert_to_tensor(s), layer.compute_dtype) for s in keras.tree.flatten(initial)]
+    with private.without_updates(layer.cell):
+        output, _ = layer.cell(ops.zeros([batch, *frame], x.dtype), nested(layer, state))
+    return [ops.zeros(dimensions(output), layer.compute_dtype), *state]
 
 
-def recurrence(layer: keras.layers.RNN, x: tf.Tensor, training: bool) -> Recurrence:
+def recurrence(layer: keras.layers.RNN, x: Tensor, mask: Tensor | None, training: bool) -> Recurrence:
     """Bind an ordinary cell to a batch."""
     options = {"training": training} if private.takes_training(layer.cell) else {}
 
     def step(xs: Tensors, state: Tensors, *_: Any) -> Any:
         output, states = layer.cell(xs[0], nested(layer, state[1:]), **options)
-        new = [tf.cast(s, layer.compute_dtype) for s in (output, *keras.tree.flatten(states))]
+        new = [ops.cast(s, layer.compute_dtype) for s in (output, *keras.tree.flatten(states))]
         return new, {"output": new[0]} | {f"state_{i}": s for i, s in enumerate(new[1:])}
 
-    return Recurrence(step, [x], [None])
+    return Recurrence(step, [x if mask is None else masks.where(mask, x)], [None])
 
 
 @contextlib.contextmanager
-def dropout_held(layer: keras.layers.RNN, x: tf.Tensor, state: Tensors) -> Iterator[None]:
+def dropout_held(layer: keras.layers.RNN, x: Tensor, state: Tensors) -> Iterator[None]:
     """Keep one draw of the cell's dropout masks for the whole sequence."""
     batch, _, *frame = dimensions(x)
-    private.draw_dropout_masks(layer, tf.zeros([batch, *frame], x.dtype), nested(layer, state[1:]))
+    private.draw_dropout_masks(layer, ops.zeros([batch, *frame], x.dtype), nested(layer, state[1:]))
     try:
         yield
     finally:

@@ -4,15 +4,16 @@ from typing import Any, ClassVar
 
 import keras
 
-from keras_gated import arguments
+from keras_gated import arguments, private
 from keras_gated.arguments import positional_like
 from keras_gated.cells.config import argument_names, restore
 from keras_gated.cells.conv import ConvGRUCell, ConvLSTMCell, SepConvGRUCell
 from keras_gated.cells.gru import GRUCell
 from keras_gated.cells.lstm import LSTMCell
 from keras_gated.cells.simple import SimpleRNNCell
-from keras_gated.layers import cudnn
 from keras_gated.layers.rnn import RNN
+from keras_gated.loop import choice, cudnn
+from keras_gated.tensors import ON_TENSORFLOW
 
 register = keras.saving.register_keras_serializable("keras_gated")
 
@@ -31,9 +32,17 @@ class Named(RNN):
         super().__init__(self.cell_class(*args, **own, **self.fixed, name=self.cell_name), **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name in argument_names(self.cell_class) and "cell" in vars(self):
+        if name in argument_names(self.cell_class) and hasattr(self, "cell"):
             return getattr(self.cell, name)
+        if inherited := getattr(super(), "__getattr__", None):  # PyTorch keeps sublayers elsewhere
+            return inherited(name)
         raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in argument_names(self.cell_class) and hasattr(self, "cell"):
+            setattr(self.cell, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config() | self.cell.arguments()
@@ -50,13 +59,13 @@ class Accelerated(Named):
     def __init__(self, *args: Any, use_cudnn: bool | str = "auto", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.use_cudnn = arguments.choice("use_cudnn", use_cudnn, ("auto", True, False))
-        usable = cudnn.on_gpu() and cudnn.supports(self.cell)
+        usable = (choice.on_gpu() if ON_TENSORFLOW else private.has_cudnn()) and cudnn.supports(self.cell)
         if use_cudnn is True and not usable:
             raise ValueError(
                 "use_cudnn=True needs a GPU, the default activations, a bias, and no recurrent dropout or "
                 'cell options. Pass use_cudnn="auto" to use cuDNN only where it applies.'
             )
-        if use_cudnn and usable:
+        if use_cudnn and usable and ON_TENSORFLOW:
             self.supports_jit = False
 
     def get_config(self) -> dict[str, Any]:
@@ -66,7 +75,7 @@ class Accelerated(Named):
 @register
 @positional_like(keras.layers.SimpleRNN)
 class SimpleRNN(Named):
-    """`keras.layers.SimpleRNN` on the compiled loop, with the options of `Cell`."""
+    """`keras.layers.SimpleRNN`, with the options of `Cell`."""
 
     cell_class, cell_name = SimpleRNNCell, "simple_rnn_cell"
 
@@ -74,7 +83,7 @@ class SimpleRNN(Named):
 @register
 @positional_like(keras.layers.LSTM)
 class LSTM(Accelerated):
-    """`keras.layers.LSTM` on the compiled loop, with the options of `LSTMCell`."""
+    """`keras.layers.LSTM`, with the options of `LSTMCell`."""
 
     cell_class, cell_name = LSTMCell, "lstm_cell"
 
@@ -82,7 +91,7 @@ class LSTM(Accelerated):
 @register
 @positional_like(keras.layers.GRU)
 class GRU(Accelerated):
-    """`keras.layers.GRU` on the compiled loop, with the options of `Cell`."""
+    """`keras.layers.GRU`, with the options of `Cell`."""
 
     cell_class, cell_name = GRUCell, "gru_cell"
 

@@ -1,19 +1,17 @@
 """`RNN`: runs a cell over time."""
 
-from collections.abc import Sequence
+import contextlib
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras import ops
 
 from keras_gated import arguments, private
 from keras_gated.cells.base import Cell
-from keras_gated.cells.recurrence import Recurrence, Tensors
-from keras_gated.layers import cudnn, foreign
-from keras_gated.scan import masks
-from keras_gated.scan.fast import is_portable, scan
-from keras_gated.scan.plain import scan_plain
-from keras_gated.tensors import dimensions
+from keras_gated.layers import foreign
+from keras_gated.loop import choice, masks
+from keras_gated.loop.interface import Loop, Result, Run
+from keras_gated.tensors import ON_TENSORFLOW, Tensor, Tensors, dimensions, reverse_steps
 
 
 def step_mask(mask: Any) -> Any:
@@ -21,11 +19,11 @@ def step_mask(mask: Any) -> Any:
     mask = keras.tree.flatten(mask)[0]
     if mask is None:
         return None
-    mask = keras.ops.cast(mask, "bool")
-    return keras.ops.any(mask, tuple(range(2, len(mask.shape)))) if len(mask.shape) > 2 else mask
+    mask = ops.cast(mask, "bool")
+    return ops.any(mask, tuple(range(2, len(mask.shape)))) if len(mask.shape) > 2 else mask
 
 
-def mask_of(layer: Any, sequences: tf.Tensor, initial_state: Any, mask: Any) -> tf.Tensor | None:
+def mask_of(layer: Any, sequences: Tensor, initial_state: Any, mask: Any) -> Tensor | None:
     """The mask of a call. Keras does not pass on the input's own when there is an initial state too."""
     if keras.tree.flatten(mask)[0] is None and not (layer.stock_masking and initial_state is not None):
         mask = private.get_keras_mask(sequences)
@@ -41,8 +39,8 @@ def own_config(layer: Any) -> dict[str, Any]:
 class RNN(keras.layers.RNN):
     """Runs a cell over a sequence. Takes the arguments of `keras.layers.RNN`.
 
-    A `kg.Cell` runs on the compiled loop; an ordinary Keras cell, or a list of cells, on a plain one.
-    `unroll` is accepted and changes nothing.
+    On a CPU, a `kg.Cell` runs on a compiled kernel; a Keras cell, or a list of cells, on a plain loop.
+    `kg.explain` says which.
 
     Args:
         stock_masking: Lose the mask where stock Keras does: after this layer, and when it is called with
@@ -58,8 +56,8 @@ class RNN(keras.layers.RNN):
         self.__dict__["feature_names"] = feature_names  # not for Keras to track
         self.supports_masking = True
         self.native = isinstance(self.cell, Cell)
-        self.started: foreign.Flag | None = None
-        self.usual_steps: int | None = None
+        self.started: keras.Variable | None = None
+        self.loop: Loop | None = None  # in place of the one that `choose` would give
 
     # Shapes.
 
@@ -78,12 +76,12 @@ class RNN(keras.layers.RNN):
                 "For one feature a step, add an axis of size 1."
             )
         super().build(sequences_shape)
-        self.usual_steps = sequences_shape[1]
         if self.native:
             channels = {2 if self.cell.channels_first else -1: self.cell.input_shape_built[-1]}
             self.input_spec = keras.InputSpec(ndim=len(self.cell.window) + 3, axes=channels)
-            if self.stateful and self.cell.learn_initial_state and self.started is None:
-                self.started = foreign.Flag()
+        if self.stateful and self.started is None:
+            with private.untracked():  # like the states, it is no weight
+                self.started = keras.Variable(False, dtype="bool", trainable=False, name="started")
 
     def compute_output_shape(self, sequences_shape: Any, initial_state_shape: Any = None) -> Any:
         if not self.native:
@@ -99,42 +97,41 @@ class RNN(keras.layers.RNN):
     # Running.
 
     def call(
-        self, sequences: tf.Tensor, initial_state: Any = None, mask: Any = None, training: Any = False
+        self,
+        sequences: Tensor,
+        initial_state: Any = None,
+        mask: Any = None,
+        training: Any = False,
+        in_order: bool = False,
     ) -> Any:
-        mask = mask_of(self, sequences, initial_state, mask)
-        x = self.inward(sequences, 2)
-        state: Tensors
-        if initial_state is None and self.stateful:
-            state = self._kept_state(x)
-        else:
-            state = self.starting_state(x, initial_state)
+        """With `in_order`, a layer that goes backwards returns its steps in the order of the inputs."""
+        mask, x = mask_of(self, sequences, initial_state, mask), self.inward(sequences, 2)
         from_zero = self.starts_at_zero(initial_state) and not self.stateful
-        outputs, state = self.run(x, state, mask, bool(training), from_zero)
-        results = self.results(outputs, state, mask, from_zero or None)
-        if self.stateful:
-            for variable, value in zip(keras.tree.flatten(self.states), self.visible(state), strict=True):
-                variable.assign(tf.cast(value, variable.dtype))
-            if self.started is not None:
-                self.started.variable.assign(True)
-        return results
+        state = self._kept_state(x, initial_state) if self.stateful else self.starting_state(x, initial_state)
+        result = self.run(x, state, mask, bool(training), from_zero)
+        if self.stateful and self.started is not None:
+            for variable, value in zip(
+                keras.tree.flatten(self.states), self.visible(result.state), strict=True
+            ):
+                variable.assign(ops.cast(value, variable.dtype))
+            self.started.assign(True)
+        return self.results(result, mask, from_zero or None, in_order)
 
-    def starting_state(self, x: tf.Tensor, given: Any) -> list[tf.Tensor]:
+    def starting_state(self, x: Tensor, given: Any) -> list[Tensor]:
         """The flat state that the loop starts from. Its first tensor is the last output."""
         if not self.native:
             return foreign.starting_state(self, x, given)
-        # Half precision is slower than single on a CPU.
-        dtype = (
-            self.compute_dtype if cudnn.on_gpu() else keras.backend.result_type(self.compute_dtype, "float32")
-        )
+        dtype = self.compute_dtype
+        if dtype in ("float16", "bfloat16") and ON_TENSORFLOW and not choice.on_gpu():
+            dtype = "float32"  # which is faster on a CPU
         batch, _, *frame = dimensions(x)
         if given is None:
             with private.AutocastScope(None):
                 return self.cell.starting_state([batch, *frame], dtype)
-        state = [self.inward(tf.cast(tf.convert_to_tensor(s), dtype)) for s in keras.tree.flatten(given)]
+        state = [private.read(s) if isinstance(s, keras.Variable) else s for s in keras.tree.flatten(given)]
+        state = [self.inward(ops.cast(ops.convert_to_tensor(s), dtype)) for s in state]
         shapes = self.cell.state_shapes([x.shape[0], *x.shape[2:]])
-        if len(state) != len(shapes) or not all(
-            map(tf.TensorShape.is_compatible_with, (s.shape for s in state), shapes)
-        ):
+        if len(state) != len(shapes) or not all(map(_fits, state, shapes)):
             raise ValueError(
                 f"The state of '{self.name}' must have the shapes {[self.outward(s) for s in shapes]}, for "
                 f"{self.cell.states}. Received: {[tuple(s.shape) for s in keras.tree.flatten(given)]}"
@@ -146,82 +143,83 @@ class RNN(keras.layers.RNN):
         """Whether `starting_state` is sure to be all zeros."""
         return given is None and self.native and not self.cell.learn_initial_state
 
-    def _kept_state(self, x: tf.Tensor) -> list[tf.Tensor]:
+    def _kept_state(self, x: Tensor, given: Any) -> list[Tensor]:
+        """The last call's state. Only the first call since a reset starts from a given or learned one."""
         with private.AutocastScope(None):
             kept = self.starting_state(x, self.states)
-        if self.started is None:
+        if self.started is None or (given is None and not (self.native and self.cell.learn_initial_state)):
             return kept
-        pairs = zip(kept, self.starting_state(x, None), strict=True)
-        return [tf.where(self.started.variable, old, learned) for old, learned in pairs]
+        pairs = zip(kept, self.starting_state(x, given), strict=True)
+        return [ops.where(private.read(self.started), old, first) for old, first in pairs]
 
     def reset_state(self) -> None:
         for variable in keras.tree.flatten(self.states or []):
-            variable.assign(keras.ops.zeros(variable.shape, variable.dtype))
+            variable.assign(ops.zeros(variable.shape, variable.dtype))
         if self.started is not None:
-            self.started.variable.assign(False)
+            self.started.assign(False)
 
-    def recurrence(self, x: tf.Tensor, state: Tensors, training: bool) -> Recurrence:
-        """The cell, bound to a batch."""
-        if not self.native:
-            return foreign.recurrence(self, x, training)
-        batch, _, *frame = dimensions(x)
-        noise = (
-            self.cell.draw_noise([batch, *frame], dimensions(state[0]), state[0].dtype) if training else None
-        )
-        return self.cell.recurrence(x, state, noise)
+    def bind(
+        self, x: Tensor, state: Tensors, mask: Any, training: bool = False, from_zero: bool = False
+    ) -> Run:
+        """The cell, bound to a batch, with this layer's options."""
+        if mask is not None and any(
+            have == 1 != size for have, size in zip(mask.shape, x.shape, strict=False)
+        ):
+            mask = ops.broadcast_to(mask, dimensions(x)[:2])
+        if self.native:
+            batch, _, *frame = dimensions(x)
+            noise = (
+                self.cell.draw_noise([batch, *frame], dimensions(state[0]), state[0].dtype)
+                if training
+                else None
+            )
+            recurrence = self.cell.recurrence(x, state, noise)
+        else:
+            recurrence = foreign.recurrence(self, x, mask, training)
+        options = self.go_backwards, self.return_sequences, self.zero_output_for_mask, from_zero, self.unroll
+        return Run(recurrence, state, mask, *map(bool, [*options, getattr(self, "use_cudnn", "auto")]))
 
     def run(
-        self, x: tf.Tensor, state: Tensors, mask: Any, training: bool, from_zero: bool = False
-    ) -> tuple[Tensors, Tensors]:
-        """Run the loop. See `scan`."""
-        options = {"reverse": self.go_backwards, "sequences": self.return_sequences}
-        if not self.native:
-            with foreign.dropout_held(self, x, state):
-                clean = x if mask is None else masks.where(mask, x)
-                return scan_plain(self.recurrence(clean, state, training), state, mask, **options)
-        portable = is_portable()
-        if cudnn.on_gpu() and not portable and cudnn.is_eligible(self):
-            return cudnn.run(self, x, state, mask, training)
-        if cudnn.on_gpu() or portable:
-            return scan_plain(self.recurrence(x, state, training), state, mask, **options)
-        return scan(
-            self.recurrence(x, state, training),
-            state,
-            mask,
-            **options,
-            usual_steps=self.usual_steps,
-            from_zero=from_zero,
-        )
+        self, x: Tensor, state: Tensors, mask: Any, training: bool = False, from_zero: bool = False
+    ) -> Result:
+        """Run the cell over a batch, on the back end that suits it."""
+        with contextlib.nullcontext() if self.native else foreign.dropout_held(self, x, state):
+            run = self.bind(x, state, mask, training, from_zero)
+            return (self.loop or choice.choose(run).loop)(run)
 
-    def visible(self, state: Tensors) -> list[tf.Tensor]:
+    def visible(self, state: Tensors) -> list[Tensor]:
         """The loop's state as the caller sees it."""
         return [self.outward(s) for s in state] if self.native else list(state[1:])
 
-    def results(self, outputs: Sequence[tf.Tensor], state: Tensors, mask: Any, begun: Any = None) -> Any:
+    def results(self, result: Result, mask: Any, begun: Any = None, in_order: bool = False) -> Any:
         """What the layer returns.
 
         At a masked step Keras repeats the last output, which is zero before the first valid step.
         `begun` marks the rows that had one in an earlier chunk. True means that no row needs zeroing
         for that reason, as the state starts at zero.
         """
-        output = outputs[0] if self.return_sequences else state[0]
-        if mask is not None and (self.zero_output_for_mask or begun is not True):
-            mask = tf.reverse(mask, [1]) if self.go_backwards else mask
-            if self.zero_output_for_mask:
-                shown = mask if self.return_sequences else mask[:, -1]
-            elif self.return_sequences:
-                shown = masks.begun(mask) if begun is None else masks.begun(mask) | begun[:, None]
-            else:
-                shown = tf.reduce_any(mask, 1) if begun is None else tf.reduce_any(mask, 1) | begun
-            output = masks.where(shown, output)
-        output = tf.cast(self.outward(output, 1 + self.return_sequences), self.compute_dtype)
+        output, shown = result.outputs if self.return_sequences else result.state[0], None
+        if mask is not None and self.zero_output_for_mask:  # a loop does this for sequences itself
+            shown = None if self.return_sequences else mask[:, 0 if self.go_backwards else -1]
+        elif mask is not None and begun is not True:
+            shown = masks.begun(mask, self.go_backwards) if self.return_sequences else ops.any(mask, 1)
+            shown = shown if begun is None else shown | (begun[:, None] if self.return_sequences else begun)
+        output = output if shown is None else masks.where(shown, output)
+        if self.return_sequences and self.go_backwards and not in_order:
+            output = reverse_steps(output)
+        output = ops.cast(self.outward(output, 1 + self.return_sequences), self.compute_dtype)
         if not self.return_state:
             return output
-        states = [tf.cast(s, self.compute_dtype) for s in self.visible(state)]
+        states = [ops.cast(s, self.compute_dtype) for s in self.visible(result.state)]
         return (output, *(states if self.native else foreign.nested(self, states)))
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | own_config(self)
+
+
+def _fits(tensor: Tensor, shape: list[Any]) -> bool:
+    pairs = zip(tensor.shape, shape, strict=False)
+    return len(tensor.shape) == len(shape) and all(None in pair or pair[0] == pair[1] for pair in pairs)
 
 
 def reset_states(model: keras.Layer) -> None:

@@ -5,9 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_gated import private
+from keras_gated import private_tf
 from keras_gated.raft.native import EPSILON, instance_norm
-from keras_gated.scan.products import flip
 
 
 def initializer(encoder: bool = False) -> keras.Initializer:
@@ -40,7 +39,7 @@ class Conv(keras.layers.Conv2D):
             inputs = tf.pad(inputs, [[0, 0], [self.margin] * 2, [self.margin] * 2, [0, 0]])
         elif max(self.kernel_size) > 1 and not tf.config.get_visible_devices("GPU"):
             kernel = tf.convert_to_tensor(kernel)
-            if private.is_watched([kernel]):
+            if private_tf.is_watched([kernel]):
                 return _convolve(inputs, kernel)
         return super().convolution_op(inputs, kernel)
 
@@ -54,7 +53,8 @@ def _convolve(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Any]:
         # With batch and channels exchanged, the upstream gradient is a kernel as large as the frame.
         images, window = tf.transpose(tf.pad(x, margins), [3, 1, 2, 0]), tf.transpose(upstream, [1, 2, 0, 3])
         of_kernel = tf.transpose(tf.nn.conv2d(images, window, 1, "VALID"), [1, 2, 0, 3])
-        return tf.nn.conv2d(upstream, flip(kernel), 1, "SAME"), tf.ensure_shape(of_kernel, kernel.shape)
+        flipped = tf.transpose(tf.reverse(kernel, [0, 1]), [0, 1, 3, 2])
+        return tf.nn.conv2d(upstream, flipped, 1, "SAME"), tf.ensure_shape(of_kernel, kernel.shape)
 
     return tf.nn.conv2d(x, kernel, 1, "SAME"), gradients
 

@@ -8,14 +8,13 @@ import keras
 import tensorflow as tf
 
 from keras_gated import arguments
-from keras_gated.cells.recurrence import Tensors
 from keras_gated.raft import checkpoints, onnx_file, resolution, saved_model
 from keras_gated.raft.correlation import Pyramid, build_pyramid, look_up
 from keras_gated.raft.encoders import Encoder
 from keras_gated.raft.sizes import SIZES
 from keras_gated.raft.update import Chain, UpdateBlock
 from keras_gated.raft.verify import FlowReport
-from keras_gated.tensors import dimensions
+from keras_gated.tensors import Tensors, dimensions
 from serving.flow.signature import CELL, check_sizes
 
 SIGNALS = ("flow", "correlation", "context")

@@ -2,18 +2,14 @@
 
 import tensorflow as tf
 
-from keras_gated.export.operators import onnx_op
-from keras_gated.switch import Switch
+from keras_gated.export.operators import is_for_onnx, onnx_op
 
 EPSILON = 1e-5
-
-# Inside `with for_onnx():`, the ONNX operators are traced in place of TensorFlow's.
-for_onnx = Switch()
 
 
 def instance_norm(x: tf.Tensor) -> tf.Tensor:
     """Normalize each channel of each image, with no scale or offset. Channels are last."""
-    if for_onnx:
+    if is_for_onnx():
         planes, ones = tf.transpose(x, [0, 3, 1, 2]), tf.ones(x.shape[-1])
         inputs, outputs = [planes, ones, 0 * ones], [tf.TensorSpec(planes.shape)]
         return tf.transpose(
@@ -31,6 +27,6 @@ def instance_norm(x: tf.Tensor) -> tf.Tensor:
 
 def take_along_rows(table: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
     """`table[b, i, columns[b, i, j]]`."""
-    if for_onnx:
+    if is_for_onnx():
         return onnx_op("GatherElements", [table, columns], [tf.TensorSpec(columns.shape)], axis=2)[0]
     return tf.gather(table, columns, batch_dims=2)

@@ -17,9 +17,8 @@ import tensorflow as tf
 
 from keras_gated.export import convolutions, destination
 from keras_gated.export.convolutions import DOMAIN
+from keras_gated.export.inference import inferring, on_cpu
 from keras_gated.export.operators import OPSET, load_session, to_onnx
-from keras_gated.export.traced import for_inference
-from keras_gated.raft import native
 from keras_gated.raft.sizes import SIZES
 from keras_gated.raft.verify import FlowReport, check
 from serving.flow.signature import FlowSignature
@@ -61,7 +60,7 @@ raft (
 
 def write(model: Any, path: str | os.PathLike[str]) -> FlowReport:
     """Convert a RAFT, check the result against Keras, and write it."""
-    with for_inference(model), destination.publishing(path, destination.flow_onnx) as draft:
+    with on_cpu(), destination.publishing(path, destination.flow_onnx) as draft:
         proto = _convert(model)
         session = load_session(proto)
         error = check(model, lambda feed: session.run(["flow"], feed)[0], "The ONNX file")
@@ -72,14 +71,20 @@ def write(model: Any, path: str | os.PathLike[str]) -> FlowReport:
 def _convert(model: Any) -> onnx.ModelProto:
     widths = SIZES[model.size]
     frame, features, flow = (tf.TensorSpec([None, None, None, n]) for n in (3, widths.features, 2))
-    carried = tf.function(model.begin, autograph=False).get_concrete_function(frame, features, features, flow)
+
+    def stage(name: str) -> Callable[..., Any]:
+        return inferring(model, lambda stand_in, *tensors: getattr(stand_in, name)(*tensors))
+
+    carried = tf.function(stage("begin"), autograph=False).get_concrete_function(
+        frame, features, features, flow
+    )
     estimate, scene = tf.nest.map_structure(tf.TensorSpec.from_tensor, carried.structured_outputs)
     functions = [
-        _stage("prepare", model.prepare, frame, frame),
-        _stage("encode", model.feature_encoder, frame),
-        _stage("begin", model.begin, frame, features, features, flow),
-        _stage("refine", model.refine, estimate, scene),
-        _stage("finish", model.finish, estimate, frame),
+        _stage("prepare", stage("prepare"), frame, frame),
+        _stage("encode", stage("feature_encoder"), frame),
+        _stage("begin", stage("begin"), frame, features, features, flow),
+        _stage("refine", stage("refine"), estimate, scene),
+        _stage("finish", stage("finish"), estimate, frame),
     ]
     names = ", ".join(f"scene_{index}" for index in range(len(tf.nest.flatten(scene))))
     text = _GRAPH.format(
@@ -109,8 +114,7 @@ def _stage(name: str, function: Callable[..., Any], *specs: Any) -> onnx.Functio
         return {f"out{index}": result for index, result in enumerate(results)}
 
     inputs = [tf.TensorSpec(s.shape, s.dtype, f"in{index}") for index, s in enumerate(tf.nest.flatten(specs))]
-    with native.for_onnx():
-        graph = to_onnx(flat, inputs).graph
+    graph = to_onnx(flat, inputs).graph
     convolutions.rewrite(graph)
     constants = [onnx.helper.make_node("Constant", [], [t.name], value=t) for t in graph.initializer]
     return onnx.helper.make_function(

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gated.export import destination
-from keras_gated.export.traced import for_inference
+from keras_gated.export.inference import inferring, on_cpu
 from keras_gated.raft.verify import Feed, FlowReport, check
 from serving.flow.signature import MIN_SIDE, FlowSignature
 
@@ -20,7 +20,7 @@ def write(model: Any, path: str | os.PathLike[str]) -> FlowReport:
     optional, and return the flow. The signature "serving_default" takes `frame1`, `frame2` and
     `iterations`, "warm_start" takes `initial_flow` too, and both give `flow`.
     """
-    with for_inference(model), destination.publishing(path, destination.saved_model) as draft:
+    with on_cpu(), destination.publishing(path, destination.saved_model) as draft:
         module, signatures = _module(model)
         tf.saved_model.save(module, str(draft), signatures)
         loaded = tf.saved_model.load(str(draft))
@@ -42,7 +42,7 @@ def _module(model: Any) -> tuple[tf.Module, dict[str, Any]]:
         sizes = [tf.shape(frame)[:3] for frame in frames]
         tf.debugging.assert_equal(*sizes, "The frames differ in size. Crop or resize one.")
         tf.debugging.assert_greater_equal(sizes[0][1:], MIN_SIDE, f"RAFT needs {MIN_SIDE} pixels a side.")
-        return model(frames, iterations=tf.cast(iterations, tf.int32), initial_flow=initial_flow)
+        return inferring(model)(frames, iterations=tf.cast(iterations, tf.int32), initial_flow=initial_flow)
 
     module = tf.Module()
     module.serve = module.__call__ = tf.function(serve, [(frame1, frame2), count, start], autograph=False)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_gated.export.inference import inferring
 from keras_gated.probes import TOLERANCE, check_same
 from keras_gated.raft.synthetic import moving_textures
 from serving.flow.signature import CELL
@@ -43,7 +44,7 @@ def check(model: Any, run: Callable[[Feed], np.ndarray], what: str) -> float:
     for batch, size, iterations, warm in ((1, (96, 128), 2, False), (2, (75, 66), 3, True)):
         frames, truth = moving_textures(batch, size, seed=batch)
         options = {"initial_flow": truth[:, ::CELL, ::CELL] / CELL} if warm else {}
-        expected = model(frames, iterations=iterations, **options)
+        expected = inferring(model)(frames, iterations=iterations, **options)
         feed = {"frame1": frames[0], "frame2": frames[1], "iterations": np.array(iterations, np.int64)}
         worst = max(worst, check_same(run(feed | options), expected, TOLERANCE["float32"], what))
     return worst

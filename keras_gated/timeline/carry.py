@@ -6,10 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_gated.cells.recurrence import Tensors
 from keras_gated.layers.rnn import RNN
-from keras_gated.scan import masks
-from keras_gated.tensors import dimensions
+from keras_gated.loop import masks
+from keras_gated.tensors import Tensors, dimensions
 
 
 @dataclass

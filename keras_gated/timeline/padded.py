@@ -14,12 +14,12 @@ import tensorflow as tf
 
 from keras_gated import private
 from keras_gated.layers.rnn import RNN, mask_of, step_mask
-from keras_gated.scan import masks
+from keras_gated.loop import masks
 from keras_gated.tensors import dimensions
 from keras_gated.timeline import stock
 from keras_gated.timeline.carry import Carry, Resumed
-from keras_gated.timeline.intercept import intercepted
 from keras_gated.timeline.labels import Clock, Kind, Label, Labels
+from keras_gated.timeline.stand_ins import Changes, routed, standing_in
 
 RECURRENT = (keras.layers.RNN, keras.layers.Bidirectional)
 
@@ -48,6 +48,7 @@ class PaddedCall:
     Args:
         model: Any Keras model.
         carry: If given, the call is one chunk of longer sequences.
+        changes: For the stand-ins of the model's layers.
 
     Attributes:
         unsafe: Why padding could still change a result. Empty if it cannot.
@@ -55,8 +56,8 @@ class PaddedCall:
         recurrent, initial: The clocks that reached a recurrent layer as its sequence, or as its state.
     """
 
-    def __init__(self, model: keras.Model, carry: Carry | None = None) -> None:
-        self.model, self.carry = model, carry
+    def __init__(self, model: keras.Model, carry: Carry | None = None, *changes: Changes) -> None:
+        self.model, self.carry, self.changes = model, carry, changes
         self.labels = Labels()
         self.unsafe = self.looks_ahead = ""
         self.recurrent: list[Clock] = []
@@ -68,8 +69,8 @@ class PaddedCall:
         """Call the model. `clocks` has an entry for each flat input: None unless its axis 1 is time."""
         for tensor, clock in zip(keras.tree.flatten(inputs), clocks, strict=True):
             self.labels.set(tensor, clock or Kind.STATIC)
-        with intercepted(private.all_layers(self.model), self._handle):
-            return self.model(inputs, **{"training": training} if private.takes_training(self.model) else {})
+        with standing_in(self.model, *self.changes, routed(self._handle)) as model:
+            return model(inputs, **{"training": training} if private.takes_training(model) else {})
 
     def clock_of(self, tensor: tf.Tensor) -> Clock | None:
         """The clock whose steps are the tensor's axis 1."""
@@ -82,6 +83,8 @@ class PaddedCall:
 
     def _handle(self, layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         labels = self.labels
+        if "in_order" in kwargs:  # half of a `Bidirectional`, which was handled as a whole
+            return call(*args, **kwargs)
         if isinstance(layer, RECURRENT):
             result = self._recurrent(layer, call, *args, **kwargs)
         elif self._following and args and (known := self._known(layer, call, args, kwargs)):
@@ -241,9 +244,9 @@ class PaddedCall:
         resumed = Resumed(
             carry, layer, layer.starting_state(x, initial_state), layer.starts_at_zero(initial_state)
         )
-        outputs, state = layer.run(x, resumed.state, mask, training)
-        resumed.keep(state, None if mask is None else tf.reduce_any(mask, 1))
-        return layer.results(outputs, state, mask, True if resumed.begun is None else resumed.begun)
+        result = layer.run(x, resumed.state, mask, training)
+        resumed.keep(result.state, None if mask is None else tf.reduce_any(mask, 1))
+        return layer.results(result, mask, True if resumed.begun is None else resumed.begun)
 
 
 def describe(layer: keras.Layer) -> str:

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from keras_gated.scan.fast import portable
 from keras_gated.timeline.labels import Clock
 from keras_gated.timeline.padded import PaddedCall
+from keras_gated.timeline.stand_ins import on_plain_loop
 
 Call = TypeVar("Call", bound=PaddedCall)
 
@@ -21,10 +21,10 @@ def rehearse(
 
     def trace(*inputs: tf.Tensor) -> None:
         call = new_call()
+        call.changes += (on_plain_loop,)  # which is quicker to trace, and compiles nothing
         found[:] = call, list(inputs), call(keras.tree.pack_sequence_as(specs, inputs), clocks, training)
 
-    with portable():
-        tf.function(trace, autograph=False).get_concrete_function(*keras.tree.flatten(specs))
+    tf.function(trace, autograph=False).get_concrete_function(*keras.tree.flatten(specs))
     return found[0], found[1], found[2]
 
 

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 from keras import layers
 
-from keras_gated.tensors import fold, unfold
+from keras_gated.tensors import merge_steps, split_steps
 
 _EACH_VALUE = {
     *(layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU, layers.Identity, layers.Rescaling),
@@ -67,6 +67,6 @@ def time_distributed(layer: Any, inputs: tf.Tensor, training: Any = None, mask: 
     Where the number of steps is unknown, Keras 3.16's own returns as many steps as there are rows.
     """
     takes = inspect.signature(layer.layer.call).parameters
-    options = {"training": training, "mask": None if mask is None else fold(mask)}
+    options = {"training": training, "mask": None if mask is None else merge_steps(mask)}
     given = {name: value for name, value in options.items() if name in takes and value is not None}
-    return unfold(layer.layer.call(fold(inputs), **given), inputs)
+    return split_steps(layer.layer.call(merge_steps(inputs), **given), inputs)

@@ -117,6 +117,9 @@ class Checkpoint:
         for kind, group in self.variables.items():
             for variable, value in zip(group, stored(kind), strict=True):
                 variable.assign(value)
+        for layer in private.all_layers(self.model):
+            if getattr(layer, "started", None) is not None:
+                layer.started.assign(any(np.any(state) for state in keras.tree.flatten(layer.states)))
         for index, (callback, memory) in enumerate(zip(self.callbacks, header["callbacks"], strict=False)):
             vars(callback).update(memory)
             if best := stored(f"best/{index}"):

@@ -11,8 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import feature_names, private
-from keras_gated.scan import nests
+from keras_gated import feature_names, nests, private
 from keras_gated.training.records import Column, plan_batches
 from keras_gated.training.survey import Surveyor
 

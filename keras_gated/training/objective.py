@@ -6,15 +6,13 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from keras_gated import private
-from keras_gated.cells.recurrence import Tensors
+from keras_gated import nests, private_tf
 from keras_gated.layers.rnn import step_mask
-from keras_gated.scan import nests
-from keras_gated.tensors import dimensions
+from keras_gated.tensors import Tensors, dimensions
 from keras_gated.timeline.carry import Carry
-from keras_gated.timeline.intercept import overridden
 from keras_gated.timeline.labels import Clock
-from keras_gated.timeline.padded import RECURRENT, PaddedCall, without_padding
+from keras_gated.timeline.padded import PaddedCall, without_padding
+from keras_gated.timeline.stand_ins import stateless
 from keras_gated.training.data import Batch
 
 
@@ -58,13 +56,10 @@ def run(
             inputs[index] = inputs[index][:, steps]
         clocks.append(Clock(lengths) if is_time else None)
     x = tf.nest.pack_sequence_as(batch.x, inputs)
-    call = PaddedCall(model, None if window is None else Carry(window.carried))
     # Batches of whole sequences have nothing to do with one another, whatever a layer's `stateful` says.
     separate = window is not None or bool(nests.flatten(batch.lengths))
-    with overridden(
-        (k, "stateful", False) for k in private.all_layers(model) if separate and isinstance(k, RECURRENT)
-    ):
-        y_pred = call(x, clocks, training)
+    call = PaddedCall(model, None if window is None else Carry(window.carried), *[stateless] * separate)
+    y_pred = call(x, clocks, training)
     carried = call.carry.values if call.carry else []
 
     outputs, targets, weights = (keras.tree.flatten(part) for part in (y_pred, batch.y, batch.weight))
@@ -94,7 +89,7 @@ def run(
         target, chosen, weight = nests.each(
             functools.partial(tf.gather_nd, indices=places), (target, output, weight)
         )
-        kept.append((target, private.with_logits_of(output, chosen, places), weight, tf.shape(places)[0]))
+        kept.append((target, private_tf.with_logits_of(output, chosen, places), weight, tf.shape(places)[0]))
     targets, outputs, weights, counts = map(list, zip(*kept, strict=True))
     y, y_pred, weight = (keras.tree.pack_sequence_as(y_pred, part) for part in (targets, outputs, weights))
     return Scored(x, y, y_pred, None if batch.weight is None else weight, counts, carried)

@@ -5,9 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_gated import private
-from keras_gated.cells.recurrence import Tensors
-from keras_gated.scan import nests
+from keras_gated import nests, private, private_tf
+from keras_gated.tensors import Tensors
 from keras_gated.training import objective
 from keras_gated.training.data import Batch, Layout
 from keras_gated.training.objective import Scored, Window
@@ -69,7 +68,7 @@ class Step:
 
     def _build_metrics(self, *flat: tf.Tensor) -> None:
         scored = self._score(*nests.pack(self._form, flat))
-        private.build_metrics(self.model, scored.y, scored.y_pred)
+        private_tf.build_metrics(self.model, scored.y, scored.y_pred)
 
     def _step(self, *flat: tf.Tensor) -> Any:
         strategy, model = self.strategy, self.model

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from keras_gated.scan import nests
+from keras_gated import nests
 from keras_gated.timeline.carry import Carry
 from keras_gated.timeline.labels import Clock
 from keras_gated.timeline.padded import PaddedCall

@@ -1,5 +1,6 @@
 """`convert`: a trained stock model on our layers."""
 
+import functools
 from typing import Any
 
 import keras
@@ -7,9 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gated import feature_names, private, probes
-from keras_gated.scan.fast import portable
-from keras_gated.timeline.intercept import overridden
-from keras_gated.timeline.padded import RECURRENT
+from keras_gated.timeline.stand_ins import on_plain_loop, standing_in, stateless
 from keras_gated.weights import stock
 
 
@@ -71,10 +70,16 @@ def _check(model: keras.Model, converted: keras.Model, specs: Any, example: Any)
         if example is None
         else example
     )
-    recurrent = [k for m in (model, converted) for k in private.all_layers(m) if isinstance(k, RECURRENT)]
     inputs = keras.tree.map_structure(tf.convert_to_tensor, inputs)
-    with overridden((k, "stateful", False) for k in recurrent), portable(), tf.device("CPU"):
-        actual, expected = (tf.function(m, autograph=False)(inputs) for m in (converted, model))
+
+    def run(which: keras.Model) -> Any:
+        with standing_in(which, stateless, on_plain_loop) as stand_in:
+            return stand_in(inputs)
+
+    with tf.device("CPU"):
+        actual, expected = (
+            tf.function(functools.partial(run, m), autograph=False)() for m in (converted, model)
+        )
     probes.check_same(
         actual, expected, probes.tolerance(model), "The converted model differs from the original"
     )

@@ -9,11 +9,11 @@ import numpy as np
 import onnxruntime
 from numpy.typing import ArrayLike
 
+from serving.cores import usable_cores
 from serving.errors import ModelError, ServingError
 from serving.flow.extras import library
 from serving.flow.frames import Frame, to_rgb
 from serving.flow.signature import CELL, FlowSignature, check_sizes
-from serving.model import usable_cores
 
 
 class FlowEstimator:

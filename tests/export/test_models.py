@@ -14,7 +14,6 @@ from keras import layers, ops
 import keras_gated as kg
 import serving
 from keras_gated.export import native
-from keras_gated.layers import cudnn
 from tests.registry import alone, assert_close, normal, ragged, randomized
 
 
@@ -247,12 +246,9 @@ def test_an_operation_that_onnx_lacks_is_named(path):
     assert not path.exists()
 
 
-def test_a_saved_model_made_beside_a_gpu_loads_with_tensorflow_alone(tmp_path, monkeypatch):
+def test_a_saved_model_loads_with_tensorflow_alone(tmp_path):
     model = chain(layers.Masking(), kg.LSTM(4))
     expected = model(np.ones((2, 5, 3), "float32"))
-    monkeypatch.setattr(cudnn, "on_gpu", lambda: True)
-    monkeypatch.setattr(cudnn, "run", None)
-    kg.export_onnx(model, tmp_path / "model.onnx")
     for _ in range(2):  # the second replaces the first
         kg.export_saved_model(model, tmp_path / "saved")
     code = (

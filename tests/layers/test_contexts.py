@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 
 import keras
 import numpy as np
@@ -11,8 +12,8 @@ import tensorflow as tf
 from keras import ops
 
 import keras_gated as kg
-from keras_gated.scan.fast import portable
-from tests.registry import MASK, MinimalGatedUnit, assert_close, normal, randomized
+import serving
+from tests.registry import MASK, MinimalGatedUnit, assert_close, normal, plain_loop, randomized
 
 FREE = [tf.TensorSpec([None, None, 3])]
 WRAPPERS = {
@@ -30,7 +31,7 @@ def case():
     layers = [keras.layers.Masking(), kg.Bidirectional(kg.GRU(48, return_sequences=True))]
     model = randomized(keras.Sequential([keras.Input((None, 3)), *layers]))
     x = tf.constant(normal(32, 70, 3) * (normal(32, 70, 1) > -0.7))
-    with portable():
+    with plain_loop():
         return model, x, differentiate(model, model, x)
 
 
@@ -69,7 +70,7 @@ def test_keras_own_exports_hold_ordinary_operations(tmp_path):
     model, x = randomized(keras.Sequential(layers)), normal(4, 7, 3) * MASK[..., None]
     expected = model(x)
     model.export(tmp_path / "saved", verbose=False)
-    assert b"Xla" not in (tmp_path / "saved/saved_model.pb").read_bytes()
+    assert b"KerasGatedLoop" not in (tmp_path / "saved/saved_model.pb").read_bytes()
     loaded = tf.saved_model.load(tmp_path / "saved")
     assert_close(loaded.serve(x), expected)
     model.export(tmp_path / "model.onnx", format="onnx", verbose=False)
@@ -91,7 +92,7 @@ def test_recurrent_dropout_keeps_a_gru_bounded():
 @pytest.mark.parametrize("option", ["dropout", "recurrent_dropout", "drop_connect", "zoneout"])
 def test_noise_acts_in_training_only(option):
     layer, x = kg.ConvGRU1D(4, 3, **{option: 0.5}), normal(2, 5, 8, 3)
-    with portable():
+    with plain_loop():
         first, second = (layer(x, training=True) for _ in "12")
         assert not np.allclose(first, layer(x), atol=1e-3) and not np.allclose(first, second, atol=1e-3)
         assert_close(layer(x), layer(x), 0)
@@ -123,7 +124,7 @@ def test_a_cell_steps_and_projects_a_constant_once(kind):
     constant, states = randomized(cell).project_constant(context), None
     for t in range(3):
         output, states = cell(x[:, t], states, constant=constant)
-    with portable():
+    with plain_loop():
         assert_close(output, kg.RNN(cell)(joined))
 
 
@@ -159,6 +160,93 @@ def test_a_registered_cell_loads_in_a_new_process(tmp_path):
     )
     subprocess.run([sys.executable, "-c", code, tmp_path / "own.keras", tmp_path / "y.npy"], check=True)
     assert_close(np.load(tmp_path / "y.npy"), model(normal(2, 6, 3)))
+
+
+def test_settings_that_change_after_a_call_are_applied_or_refused(tmp_path):
+    x = normal(2, 6, 3)
+    for make in (lambda **k: kg.GRU(4, **k), lambda **k: kg.RNN(kg.LSTMCell(4, **k))):
+        changed, made_so = (
+            keras.Sequential([keras.Input((None, 3)), make(**k)])
+            for k in ({}, {"zoneout": 0.3, "activation": "relu"})
+        )
+        randomized(changed)(x), tf.function(changed)(x)
+        changed.layers[0].cell.zoneout, changed.layers[0].cell.activation = 0.3, "relu"
+        assert_close([changed(x), tf.function(changed)(x)], [randomized(made_so)(x)] * 2)
+    assert kg.export_onnx(changed, tmp_path / "model.onnx").routes[0].operator == "Loop"
+    for layer, x in ((kg.GRU(4), normal(2, 6, 3)), (kg.SepConvGRU2D(4), normal(2, 3, 5, 5, 3))):
+        usual = layer(x, training=True)
+        layer.dropout = layer.recurrent_dropout = 0.5
+        assert layer.get_config()["dropout"] == 0.5 and not np.allclose(layer(x, training=True), usual)
+        for name, value, message in (("dropout", 2, "below 1"), ("layer_norm", True, "Make a new layer")):
+            with pytest.raises(ValueError, match=message):
+                setattr(layer, name, value)
+
+
+def test_a_stateful_layer_its_reset_and_its_export_agree_on_an_initial_state(tmp_path):
+    def build(module):
+        x, h = keras.Input(batch_shape=(1, None, 3)), keras.Input(batch_shape=(1, 4))
+        return randomized(keras.Model([x, h], module.GRU(4, stateful=True)(x, initial_state=h)))
+
+    model, x, h = build(kg), normal(1, 6, 3), normal(1, 4)
+    whole = model([x, h])
+    kg.reset_states(model)
+    model([x[:, :2], h])
+    assert_close(model([x[:, 2:], h]), whole)
+    stream = serving.Predictor(kg.export_onnx(model, tmp_path / "model.onnx").path).stream()
+    stream.push((x[0, :2], h[0]))
+    assert_close(stream.push((x[0, 2:], h[0])), whole[0])
+    model.export(tmp_path / "own", verbose=False)
+    with pytest.raises(ValueError, match=r"goes back to its `initial_state`.*kg.convert"):
+        kg.export_onnx(build(keras.layers), tmp_path / "stock.onnx")
+
+
+@pytest.mark.parametrize("as_method", [False, True])
+def test_an_export_leaves_a_model_with_an_inner_function_working(tmp_path, as_method):
+    class Inner(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.gru, self.wrapped = kg.GRU(4), tf.function(lambda x: self.gru(x))
+
+        @tf.function
+        def method(self, x):
+            return self.gru(x)
+
+        def call(self, x):
+            return self.method(x) if as_method else self.wrapped(x)
+
+    model, x = Inner(), normal(2, 6, 3)
+    expected = model(x)
+    kg.export_onnx(model, tmp_path / "model.onnx", example=tf.TensorSpec([None, None, 3]))
+    assert_close(tf.function(model, FREE)(x), expected)
+    assert_close(np.array(serving.Predictor(tmp_path / "model.onnx").predict(x)), expected)
+
+
+def test_another_thread_sees_the_model_as_it_is_during_an_export(tmp_path):
+    seen, main, x = [], threading.current_thread(), normal(2, 6, 3)
+
+    def look():
+        kg.reset_states(model)
+        seen.append([model(x), model(x), tf.function(model)(x)])
+
+    def meanwhile(y):
+        if seen and threading.current_thread() is main:
+            (thread := threading.Thread(target=look)).start()
+            thread.join()
+        return y
+
+    layers = [
+        kg.GRU(4, stateful=True, return_sequences=True),
+        keras.layers.LSTM(3, stateful=True, dtype="mixed_float16"),
+    ]
+    model = keras.Sequential(
+        [keras.Input(batch_shape=(2, None, 3)), *layers, keras.layers.Lambda(meanwhile, dtype="float16")]
+    )
+    (thread := threading.Thread(target=look)).start()
+    thread.join()
+    call = keras.Layer.__call__
+    kg.export_onnx(model, tmp_path / "model.onnx")
+    assert len(seen) > 2 and keras.Layer.__call__ is call
+    assert_close(seen[1:], seen[:1] * (len(seen) - 1), 0)
 
 
 class NoDict(kg.Cell):

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 import keras_gated as kg
 from keras_gated import private
-from keras_gated.scan.fast import portable
-from tests.registry import LAYERS, MASK, assert_close, normal, randomized
+from tests.registry import LAYERS, MASK, assert_close, kernel_calls, normal, plain_loop, randomized
 
 every_layer = pytest.mark.parametrize("entry", LAYERS.values(), ids=LAYERS)
 
@@ -41,9 +40,10 @@ def test_masked_steps_reach_no_output_and_no_gradient(entry):
             loss = sum(tf.reduce_sum(tf.sin(y)) for y in results)
         return results, tape.gradient(loss, [x, *layer.trainable_weights])
 
-    (outputs, *states), gradients = found = run(dirty)
+    with kernel_calls(2 * sum(getattr(k, "native", False) for k in private.all_layers(layer))):
+        (outputs, *states), gradients = found = run(dirty)
     assert not np.any(gradients[0].numpy()[~MASK]) and not np.any(outputs[3])
-    with portable():  # the plain loop, differentiated by TensorFlow
+    with plain_loop():  # the plain loop, differentiated by TensorFlow
         assert_close(found, run(clean), 2e-4)
         for row, mask in enumerate(MASK[:3]):
             own, *own_states = keras.tree.flatten(layer(clean[row, mask][None]))
@@ -59,7 +59,7 @@ def test_saves_and_loads(entry, tmp_path):
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert json.dumps(loaded.layers[0].get_config()) == json.dumps(model.layers[0].get_config())
-    with portable():
+    with plain_loop():
         assert_close(loaded(x), model(x), 0)
         assert tf.TensorShape(loaded.output_shape).is_compatible_with(loaded(x).shape)
 

@@ -8,7 +8,6 @@ import pytest
 import tensorflow as tf
 
 import keras_gated as kg
-from keras_gated.layers import cudnn
 from tests.registry import MASK, assert_close, normal, randomized
 
 ALL = {"return_sequences": True, "return_state": True}
@@ -73,7 +72,6 @@ def test_masked_results_and_gradients(name, options):
         ("ConvLSTM1D", (4, 3), {"strides": 2, "dropout": 0.3, "recurrent_dropout": 0.4}, (9, 3)),
         ("ConvLSTM2D", (4, (2, 3)), {"padding": "same", "dilation_rate": 2}, (5, 6, 3)),
         ("ConvLSTM3D", (2, 2), {"go_backwards": True}, (3, 4, 5, 3)),
-        ("GRU", (130,), {}, (3,)),  # wide enough to skip the first step's products
     ],
 )
 def test_one_seed_gives_the_same_training_step(name, args, options, frame):
@@ -127,34 +125,6 @@ def test_stateful(dtype, tolerance):
     assert not np.allclose(*(tf.cast(y, tf.float32) for y in results[0][:2]))
     with pytest.raises(ValueError, match="batch size"):
         ours(normal(3, 6, 3))
-
-
-@pytest.mark.parametrize("name", ["LSTM", "GRU"])
-@pytest.mark.parametrize("go_backwards", [False, True])
-def test_the_cudnn_route_gives_the_same_results(name, go_backwards, monkeypatch):
-    x = normal(4, 7, 3)
-    ours, again = (
-        pair(name, x.shape, 5, go_backwards=go_backwards, dropout=0.2, seed=1, **ALL)[0] for _ in "12"
-    )
-    state = [tf.constant(normal(4, 5, seed=i)) for i in range(len(ours.cell.states))]
-    cases = [{"mask": tf.constant(MASK), "initial_state": state, "training": True}, {}]
-    expected = [with_gradients(ours, x, **given) for given in cases]
-    masks_seen = []
-    kind = getattr(keras.layers, name)
-    loop = kind.inner_loop
-
-    def watched(self, sequences, initial_state, mask, training=False):
-        masks_seen.append(mask)
-        return loop(self, sequences, initial_state, mask, training)
-
-    monkeypatch.setattr(cudnn, "on_gpu", lambda: True)
-    monkeypatch.setattr(kind, "inner_loop", watched)
-    assert_close([with_gradients(again, x, **given) for given in cases], expected)
-    assert masks_seen[0].numpy().tolist() == tf.sequence_mask([4, 5, 4, 1], 7).numpy().tolist()
-    assert_close(tf.function(lambda x: with_gradients(again, x))(x), expected[1])
-    masks_seen.clear()
-    getattr(kg, name)(5, activation="relu")(x)
-    assert not masks_seen
 
 
 def test_our_cells_run_in_the_stock_loop_and_stock_cells_in_ours():

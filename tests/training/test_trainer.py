@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 from keras import layers, ops
 
 import keras_gated as kg
-from keras_gated.scan.fast import portable
 from keras_gated.training.records import plan_batches
-from tests.registry import alone, assert_close, normal, ragged, randomized
+from tests.registry import alone, assert_close, normal, plain_loop, ragged, randomized
 
 LENGTHS = [3, 9, 4, 7, 1, 8]
 X = ragged(LENGTHS, 3)
@@ -27,7 +26,7 @@ def tagger(**options):
 
 
 def step_by_hand(model, optimizer, loss):
-    with portable(), tf.GradientTape() as tape:
+    with plain_loop(), tf.GradientTape() as tape:
         value = loss()
     gradients = tape.gradient(value, model.trainable_weights)
     optimizer.apply(gradients, model.trainable_weights)

@@ -1,0 +1,34 @@
+"""Prints the machine's limit in float32 operations a second: fused multiply-adds on every core."""
+
+import ctypes
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from keras_gated.loop.kernel import jit
+from keras_gated.loop.kernel.control import Variable, span
+from keras_gated.loop.kernel.ir import Floats, Int
+from serving.cores import usable_cores
+
+CHAINS, TURNS = 12, 10**7
+
+
+@jit.routine
+def multiply_and_add(values: Floats, turns: Int) -> None:
+    factor, sums = values.load(), [Variable((values + chain).load()) for chain in range(CHAINS)]
+    for _ in span(turns):
+        for total in sums:
+            total.value = total.value * factor + factor
+    values.store(sum(total.value for total in sums))
+
+
+if __name__ == "__main__":
+    run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(jit.address_of(multiply_and_add))
+    cores, times = usable_cores(), []
+    with ThreadPoolExecutor(cores) as pool:
+        for _ in range(12):
+            buffers, start = np.zeros((cores, 64), np.float32), time.perf_counter()
+            list(pool.map(lambda row: run(row.ctypes.data, TURNS), buffers))
+            times.append(time.perf_counter() - start)
+    print(2 * jit.host().lanes * CHAINS * TURNS * cores / min(times))

@@ -1,0 +1,40 @@
+"""The conditions under which a model is exported and checked."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_gated import private
+from keras_gated.timeline.stand_ins import on_plain_loop, standing_in, stateless
+from keras_gated.timeline.stock import time_distributed
+
+
+def for_inference(layer: Any) -> dict[str, Any]:
+    """Make a stand-in stateless, portable and free of half precision, which CPU runtimes lack or emulate."""
+    changes = stateless(layer) | on_plain_loop(layer)
+    if isinstance(layer, keras.layers.RNN):
+        changes["unroll"] = False
+    if type(layer) is keras.layers.TimeDistributed:
+        changes["call"] = functools.partial(time_distributed, layer)
+    if layer.dtype_policy.name.startswith("mixed"):
+        changes |= private.policy_change(keras.DTypePolicy("float32"))
+    return changes
+
+
+def inferring(model: keras.Model, action: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """A function that calls the model's stand-in for inference, or gives it and its arguments to `action`."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with standing_in(model, for_inference) as stand_in:
+            return action(stand_in, *args, **kwargs) if action else stand_in(*args, **kwargs)
+
+    return run
+
+
+def on_cpu() -> contextlib.AbstractContextManager[None]:
+    """A GPU's float32 products may keep only 10 bits (TF32), and would fail the check."""
+    return tf.device("CPU")

@@ -1,0 +1,66 @@
+"""`explain`: how a model will run."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_gated import private
+from keras_gated.layers.rnn import RNN
+from keras_gated.loop.choice import choose
+from keras_gated.tensors import ON_TENSORFLOW
+
+
+def explain(model: keras.Layer) -> None:
+    """Print which loop each recurrent layer runs on, how sequences of different lengths are batched, and why.
+
+    The answer is for the device in use, so call it inside any `tf.device` that you train in.
+    """
+    layers = list({id(layer): layer for layer in _recurrent(model)}.values())
+    if unbuilt := [layer.name for layer in layers if not layer.built]:
+        raise ValueError(
+            f"Layer '{unbuilt[0]}' is not built yet. Start the model with `keras.Input`, or call it once."
+        )
+    lines = [f"{layer.name} ({type(layer).__name__}): {_loop(layer, model)}." for layer in layers]
+    print(*lines or [f"'{model.name}' has no recurrent layer."], *_batching(model), sep="\n")
+
+
+def _recurrent(layer: keras.Layer) -> list[keras.Layer]:
+    if isinstance(layer, keras.layers.RNN):
+        return [layer]
+    return [found for own in private.sublayers(layer) for found in _recurrent(own)]
+
+
+def _loop(layer: Any, model: keras.Layer) -> str:
+    if not isinstance(layer, RNN):
+        return "Keras's own loop, as it is a stock layer. `kg.convert` puts ours in its place"
+    if not layer.native:
+        return "plain loop, as its cell is not a `kg.Cell`"
+    if ON_TENSORFLOW and getattr(model, "jit_compile", False):
+        return "plain loop, as the model was compiled with `jit_compile`"
+    cell = layer.cell
+    frame = [
+        (window - 1) * rate + 1 for window, rate in zip(cell.window, cell.geometry.dilation, strict=True)
+    ]
+    x = ops.zeros([1, 1, *frame, cell.input_shape_built[-1]], layer.compute_dtype)
+    choice = choose(layer.bind(x, layer.starting_state(x, None), None))
+    return f"{choice.name}, as {choice.reason}"
+
+
+def _batching(model: keras.Layer) -> list[str]:
+    if not ON_TENSORFLOW or not private.declared_inputs(model):
+        return []
+    from keras_gated import probes
+    from keras_gated.timeline.labels import Clock
+    from keras_gated.timeline.padded import PaddedCall
+    from keras_gated.timeline.rehearsal import rehearse
+
+    specs = probes.input_specs(model)
+    clocks = [
+        Clock(None) if spec.shape[1:2].as_list() == [None] else None for spec in keras.tree.flatten(specs)
+    ]
+    if not any(clocks):
+        return ["Batches: every sequence has the same length, as the inputs' shapes are fixed."]
+    if unsafe := rehearse(lambda: PaddedCall(model), specs, clocks)[0].unsafe:
+        return [f"Batches: only sequences of equal length share one, as {unsafe}."]
+    return ["Batches: sequences of any lengths share one, as padding can reach no result."]

@@ -1,0 +1,98 @@
+"""The one interface for running a cell over time."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from keras_gated.cells.linear import Linear
+from keras_gated.cells.recurrence import Recurrence
+from keras_gated.loop import masks
+from keras_gated.tensors import Tensor, Tensors
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """All that a loop needs.
+
+    Attributes:
+        recurrence: The cell, bound to a batch.
+        state: What it starts from. The first is the output.
+        mask: Of shape (batch, steps), or None if every step is valid.
+        reverse: Whether the last step is taken first.
+        sequences: Whether the output of every step is wanted.
+        zero_masked: Whether that is zero at a masked step. Otherwise it is the state, as the step left it.
+        from_zero: Whether the state is known to be zero, and so needs no gradient.
+        unroll: Whether a graph must hold each step, and no loop, if their number is known.
+        use_cudnn: Whether cuDNN is allowed.
+    """
+
+    recurrence: Recurrence
+    state: Tensors
+    mask: Tensor | None = None
+    reverse: bool = False
+    sequences: bool = False
+    zero_masked: bool = False
+    from_zero: bool = False
+    unroll: bool = False
+    use_cudnn: bool = False
+
+    def result(self, outputs: Tensor | None, state: Tensors) -> "Result":
+        """What a loop returns, given the state that each step left, or None."""
+        if not self.sequences:
+            return Result(None, state)
+        return Result(
+            masks.where(self.mask, outputs) if self.zero_masked and self.mask is not None else outputs, state
+        )
+
+    def operands(self) -> list[Tensor]:
+        """The inputs, the states, the kernels, the biases, the other weights and the constants."""
+        own = self.recurrence
+        linears = [linear for linear in (*own.feeds, *own.maps) if linear is not None]
+        biases = [linear.bias for linear in linears if linear.bias is not None]
+        return [
+            *own.inputs,
+            *self.state,
+            *(linear.kernel for linear in linears),
+            *biases,
+            *own.weights,
+            *own.constants,
+        ]
+
+    def learned(self) -> list[int]:
+        """The positions of the operands that have gradients: all but the random draws."""
+        own = self.recurrence
+        fed = [index for index, feed in enumerate(own.feeds) if feed is not None]
+        return [*fed, *range(len(own.inputs), len(self.operands()) - len(own.constants))]
+
+    def with_operands(self, mask: Tensor, operands: Iterable[Tensor]) -> "Run":
+        """The same run of other tensors. The mask counts only if this run has one."""
+        own, given = self.recurrence, iter(operands)
+
+        def take(like: Tensors) -> list[Tensor]:
+            return [next(given) for _ in like]
+
+        inputs, state = take(own.inputs), take(self.state)
+        linears = [m and m._replace(kernel=next(given)) for m in (*own.feeds, *own.maps)]
+        linears = [m and Linear(*m[:2], None if m.bias is None else next(given)) for m in linears]
+        feeds, maps = linears[: len(own.feeds)], [m for m in linears[len(own.feeds) :] if m]
+        recurrence = dataclasses.replace(
+            own,
+            inputs=inputs,
+            feeds=feeds,
+            maps=maps,
+            weights=take(own.weights),
+            constants=take(own.constants),
+        )
+        return dataclasses.replace(
+            self, recurrence=recurrence, state=state, mask=None if self.mask is None else mask
+        )
+
+
+class Result(NamedTuple):
+    """The output of each step, if asked for, in the order of the inputs; and the last state."""
+
+    outputs: Tensor | None
+    state: Tensors
+
+
+Loop = Callable[[Run], Result]

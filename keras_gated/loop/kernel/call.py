@@ -1,0 +1,251 @@
+"""What the two passes share: the check of a call's shapes, its threads, its buffers and its maps."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from keras_gated.loop.kernel import arrays, batch, derivative, ir, matmul, sweeps, threads
+from keras_gated.loop.kernel.arrays import Rows
+from keras_gated.loop.kernel.batch import Batch, Frames
+from keras_gated.loop.kernel.control import Variable, as_long_as, leave, when
+from keras_gated.loop.kernel.convolution import Convolution, output_size
+from keras_gated.loop.kernel.dense import Dense
+from keras_gated.loop.kernel.graph import Place, Step
+from keras_gated.loop.kernel.ir import Bool, Floats, Int, Ints, Number, Pointer, Words, select
+from keras_gated.loop.kernel.layout import TENSOR_WORDS, Arena, Columns, Table, Tensor
+from keras_gated.loop.kernel.schedule import Schedule
+from keras_gated.loop.kernel.threads import Crew
+
+# The multiplications, some 30 microseconds' worth, that make it worth waking another thread.
+THREAD_WORK = 2**22
+# Recurrent kernels of more floats than this do not stay in a core's second cache. Threads then divide their
+# columns, unless each can have enough rows to hide the time that reading all of them takes.
+CACHED_FLOATS, ENOUGH_ROWS = 3 * 2**16, 24
+MAX_SIZE, MAX_ROWS_IN_ALL = 2**31 - 2, 2**36
+
+
+class Options(NamedTuple):
+    """How a layer runs its step. See `loop.interface.Run`."""
+
+    masked: bool
+    reverse: bool
+    sequences: bool
+    zero_masked: bool
+    from_zero: bool
+    threads: int
+
+
+class Buffer(NamedTuple):
+    """Rows of some columns."""
+
+    columns: Columns
+    rows: Rows
+
+    def below(self, count: Number) -> "Buffer":
+        return Buffer(self.columns, self.rows.below(count))
+
+
+class Call:
+    """Writes the start of a kernel, `(table, tensors, memory) -> size`, and the parts that both passes use.
+
+    The tensors are the program's number, a flag, the mask, the inputs, the states, the kernels, the other
+    weights and the constants; in reverse then the gradients of the results, and what was kept; then the
+    outputs. With null for memory, the kernel only sets the outputs' shapes and returns the bytes that it
+    needs. A tensor of the wrong shape returns -1 minus its position.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        schedule: Schedule,
+        options: Options,
+        numbers: int,
+        parameters: Sequence[Pointer],
+        reverse: bool,
+    ) -> None:
+        self.step, self.schedule, self.options = step, schedule, options
+        self.table = table = Table(Ints.at(parameters[0]))
+        self._tensors, self._memory = Ints.at(parameters[1]), Floats.at(parameters[2])
+        self.count = 0
+        self.numbers = Floats.at(table(numbers))
+        self._read_operands()
+        self.arena = arena = Arena(self._memory)
+        self._choose_threads()
+        self.most_rows = ir.ceil_div(self.rows, self.shards)
+        words = [
+            Words.at(arena.take(n))
+            for n in (self.rows, self.rows, self.is_masked * self.rows * (self.steps + 1))
+        ]
+        self.batch = Batch(
+            self.rows, self.steps, table(options.reverse), self.is_masked, Pointer.at(self._mask.data), *words
+        )
+        self._counts, self.shard_starts = (
+            Words.at(arena.take(self.steps + 2)),
+            arena.take_each(self.shards, 2 * self.steps + 8),
+        )
+        self.maps = [self._map(number, reverse) for number in range(len(step.maps))]
+
+        self.weight_columns = Columns(whole=[(p, step.width(p)) for p in derivative.weights_read(step)])
+        self.weight_row = arena.take(table(self.weight_columns.width))
+        self.constant_buffers = self.buffers(
+            Columns(tight=self.places("constant", step.constants)), self.most_rows
+        )
+        self.state_columns = Columns(tight=self.places("state", step.states))
+        self.saved_columns = Columns(tight=self.places("saved", schedule.saved))
+        valid = select(
+            self.is_masked > 0,
+            batch.count_valid(self.batch.mask, self.is_masked * self.rows * self.steps),
+            self.rows * self.steps,
+        )
+        self.kept_states = Arena.padded(
+            (valid + self.rows) * self.positions * table(self.state_columns.stride)
+        )
+        self.kept_size = self.kept_states + Arena.padded(
+            valid * self.positions * table(self.saved_columns.width)
+        )
+
+    # Tensors.
+
+    def tensor(self, shape: Sequence[Number] | None = None) -> Tensor:
+        """The next tensor, which must have the shape."""
+        own = Tensor(self._tensors + self.count * TENSOR_WORDS)
+        self.count += 1
+        if shape is not None:
+            self._require(own.has_shape(shape))
+        return own
+
+    def output(self, shape: Sequence[Number]) -> Tensor:
+        (own := self.tensor()).set_shape(shape)
+        return own
+
+    def _require(self, condition: Bool) -> None:
+        with when(~condition):
+            leave(ir.as_int(-self.count))
+
+    def _read_operands(self) -> None:
+        step, table = self.step, self.table
+        self.tensor(())
+        self.flag = ~Pointer.at(self.tensor(()).data)[0].equals(0)
+        self._mask, first = self.tensor(), Tensor(self._tensors + 3 * TENSOR_WORDS)
+        self.rows, self.steps, *self.input_size = (first.size(axis) for axis in range(step.rank + 2))
+        self.is_masked = table(self.options.masked)
+        self._require(self.is_masked.equals(0) | self._mask.has_shape([self.rows, self.steps]))
+        self.size = [
+            output_size(step.maps[0], axis, size, table) for axis, size in enumerate(self.input_size)
+        ]
+        self.fed = {own.input for own in step.maps}
+        self.input_shapes = [
+            [self.rows, self.steps, *(self.input_size if index in self.fed else self.size), table(width)]
+            for index, width in enumerate(step.inputs)
+        ]
+        self.inputs = list(map(self.tensor, self.input_shapes))
+        # An empty tensor can have sizes that no memory has.
+        positions, in_all = ir.as_int(1), ir.as_int(1)
+        for size in self.input_size:
+            positions = ir.minimum(positions * ir.minimum(ir.maximum(size, 1), MAX_SIZE + 1), MAX_SIZE + 1)
+        for size in (self.rows, self.steps, positions):
+            self._require((size <= MAX_SIZE) & (in_all <= ir.as_int(MAX_ROWS_IN_ALL) // ir.maximum(size, 1)))
+            in_all *= ir.maximum(size, 1)
+        self.positions, self.input_positions = (ir.product(s) for s in (self.size, self.input_size))
+        self.state_shapes = [[self.rows, *self.size, table(width)] for width in step.states]
+        self.output_shape = [self.rows, self.steps * table(self.options.sequences), *self.state_shapes[0][1:]]
+        self.states = list(map(self.tensor, self.state_shapes))
+        self.kernel_shapes = [
+            [table(n) for n in (*m.window, m.channels, m.width)] for m in step.maps if m.weight is None
+        ]
+        self.weight_shapes = [list(map(table, shape)) for shape in step.weights]
+        kernels, self.weights = (list(map(self.tensor, s)) for s in (self.kernel_shapes, self.weight_shapes))
+        self.kernels = kernels + [self.weights[own.weight] for own in step.maps if own.weight is not None]
+        self.constants = [self.tensor([self.rows, *self.size, table(width)]) for width in step.constants]
+
+    def frames(self, tensor: Tensor, width: int, is_fed: bool = False) -> Frames:
+        return Frames(tensor.data, self.input_positions if is_fed else self.positions, self.table(width))
+
+    # Threads.
+
+    def _choose_threads(self) -> None:
+        """Divide the rows among shards that never wait for one another, and the threads among the shards."""
+        step, table, stages = self.step, self.table, self.schedule.stages
+        sizes = [step.maps[product.map].size for product in step.products]
+        recurrent = sum(size for size, product in zip(sizes, step.products, strict=True) if product.operand)
+        # A product of few rows waits for its kernel as long as one of four.
+        turn = ir.maximum(self.rows * self.positions, 4) * table(sum(sizes) + sum(map(sweeps.cost, stages)))
+        most = ir.maximum(
+            1, ir.minimum(table(self.options.threads), ir.minimum(turn, 2**31) * self.steps // THREAD_WORK)
+        )
+        enough = table(ENOUGH_ROWS if recurrent > CACHED_FLOATS else 1)
+        shards = Variable(
+            ir.maximum(1, ir.minimum(ir.minimum(most, self.rows), self.rows * self.positions // enough))
+        )
+        shareable = ir.maximum(self.rows * self.positions, 4) * table(recurrent) // (2 * matmul.TASK_WORK)
+
+        def is_uneven() -> Bool:
+            count = shards.value
+            is_even = (most % count).equals(0) & ((self.rows % count).equals(0) | (self.rows >= count * 8))
+            return ~is_even & (shareable >= most)
+
+        with as_long_as(is_uneven):
+            shards.value -= 1
+        self.shards = shards.value
+        self.threads = self.shards * ir.maximum(1, ir.minimum(most, shareable) // self.shards)
+
+    def _map(self, number: int, reverse: bool) -> Dense | Convolution:
+        own = self.step.maps[number]
+        if own.is_dense:
+            return Dense(own, self.table, self.arena, self.shards, reverse)
+        size = self.size if own.input is None else self.input_size
+        return Convolution(own, self.table, self.arena, self.threads, reverse, size, self.rows * self.steps)
+
+    @contextlib.contextmanager
+    def running(self, also_finite: Sequence[tuple[Tensor, Sequence[Number]]] = ()) -> Iterator[Crew]:
+        """Return if only asked for sizes. Otherwise gather threads, and prepare the batch and weights."""
+        step, size = self.step, self.arena.used * 4
+        with when(self._memory.is_null()):
+            leave(size)
+        with threads.crew(self.threads, self.table(self.options.threads)) as crew:
+            batch.sort(self.batch, self._counts)
+            for place, offset in self.weight_columns.offsets.items():
+                width = self.table(step.width(place))
+                source = Rows(self.weights[place.number].data, width)
+                arrays.copy(Rows(self.weight_row + self.table(offset), width), source, ir.as_int(1), width)
+            self.is_finite = self._is_finite(also_finite)
+            for own, kernel in zip(self.maps, self.kernels, strict=True):
+                if isinstance(own, Dense):
+                    own.prepare(crew, kernel.data)
+                else:
+                    own.prepare(crew, kernel.data, self.is_finite)
+            yield crew
+        leave(size)
+
+    def _is_finite(self, others: Sequence[tuple[Tensor, Sequence[Number]]]) -> Bool:
+        """Whether no value is NaN or infinite, which a convolution must know before it takes short cuts."""
+        if all(own.is_dense for own in self.step.maps):
+            return Bool("false")
+        tensors = [*self.inputs, *self.states, *self.kernels[: len(self.kernel_shapes)], *self.weights]
+        shapes = [*self.input_shapes, *self.state_shapes, *self.kernel_shapes, *self.weight_shapes]
+        pairs = [*zip(tensors, shapes, strict=True), *others]
+        return ir.product([arrays.all_finite(t.data, ir.product(shape)) for t, shape in pairs]) > 0
+
+    # Buffers.
+
+    @staticmethod
+    def places(kind: str, widths: Sequence[int]) -> list[tuple[Place, int]]:
+        return [(Place(kind, number), width) for number, width in enumerate(widths)]
+
+    def buffers(self, columns: Columns, frames: Int, is_fed: bool = False) -> Buffer:
+        """A buffer for each shard, as the rows of one."""
+        positions = self.input_positions if is_fed else self.positions
+        return Buffer(
+            columns, self.arena.take_each(self.shards, frames * positions * self.table(columns.stride))
+        )
+
+    def chunk_frames(self, rows: int) -> Int:
+        """How many frames are projected at a time: whole turns, up to about so many rows and positions."""
+        wanted = self.table(rows) // ir.maximum(self.positions, 1)
+        return ir.maximum(self.most_rows, ir.minimum(wanted, self.most_rows * self.steps))
+
+    def input_buffers(self, frames: Int) -> list[Buffer]:
+        return [
+            self.buffers(Columns(whole=[place]), frames, place[0].number in self.fed)
+            for place in self.places("input", self.step.inputs)
+        ]

@@ -1,0 +1,86 @@
+"""The kernels' working memory.
+
+Fresh pages cost about as much as a narrow layer's arithmetic on them, so a block that is given back is kept
+for the next call. A block that is too small for a request is freed when a larger one replaces it.
+"""
+
+import ctypes
+import functools
+import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from keras_gated.loop.kernel import ir, jit
+from keras_gated.loop.kernel.control import Variable, leave, span, when
+from keras_gated.loop.kernel.ir import Int, Ints, Pointer, Word, call, select
+
+KEPT_BYTES, KEPT_BLOCKS = 2**28, 32
+_HEADER = 64  # holds the block's size, and keeps its contents aligned
+_MUTEX, _TOTAL, _BLOCKS = 0, 16, 17  # the cache's fields, in 8-byte words
+
+
+@functools.cache
+def start() -> None:
+    """Make the cache."""
+    libc = ctypes.CDLL(None)
+    libc.calloc.restype = ctypes.c_void_p
+    cache = libc.calloc(ctypes.c_size_t(_BLOCKS + KEPT_BLOCKS), ctypes.c_size_t(8))
+    libc.pthread_mutex_init(ctypes.c_void_p(cache), None)
+    jit.provide("kg.blocks", cache)
+
+
+@jit.routine
+def take(size: Int) -> Pointer:
+    """Return so many bytes, or null if the system has none."""
+    needed = size + _HEADER
+    with _cache() as cache:
+        # The smallest block that is large enough, or else the largest.
+        best, best_size = Variable(-1), Variable(0)
+        for index in span(_BLOCKS, _BLOCKS + KEPT_BLOCKS):
+            with when(~cache[index].equals(0)):
+                own, had = Ints.at(cache[index])[0], best_size.value
+                with when(select(had < needed, own > had, (own >= needed) & (own < had))):
+                    best.value, best_size.value = index, own
+        block = Variable(ir.NULL)
+        with when(best.value >= 0):
+            block.value = Pointer.at(cache[best.value])
+            cache[best.value], cache[_TOTAL] = 0, cache[_TOTAL] - best_size.value
+    with when(best_size.value >= needed):
+        leave(block.value + _HEADER)
+    with when(best.value >= 0):
+        call("munmap", Word, block.value, best_size.value)
+    # Room to grow costs nothing until it is touched.
+    length = ir.round_up(needed + ir.minimum(needed // 4, KEPT_BYTES // 16), mmap.PAGESIZE)
+    access, kind = (
+        Word.like(mmap.PROT_READ | mmap.PROT_WRITE),
+        Word.like(mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS),
+    )
+    fresh = call("mmap", Ints, ir.NULL, length, access, kind, Word.like(-1), 0)
+    with when(fresh.address().equals(-1)):
+        leave(ir.NULL)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        call("madvise", Word, fresh, length, Word.like(mmap.MADV_HUGEPAGE))
+    fresh[0] = length
+    return Pointer.at(fresh) + _HEADER
+
+
+@jit.routine
+def give_back(contents: Pointer, _size: Int, _argument: Pointer) -> None:
+    """Keep or free what `take` returned. The parameters are those of a tensor's deallocator."""
+    block = Variable(Ints.at(contents + -_HEADER))
+    size = block.value[0]
+    with _cache() as cache:
+        for index in span(_BLOCKS, _BLOCKS + KEPT_BLOCKS):
+            with when(cache[index].equals(0) & ~block.value.is_null() & (cache[_TOTAL] + size <= KEPT_BYTES)):
+                cache[index], cache[_TOTAL] = block.value, cache[_TOTAL] + size
+                block.value = ir.NULL
+    with when(~block.value.is_null()):
+        call("munmap", Word, block.value, size)
+
+
+@contextmanager
+def _cache() -> Iterator[Ints]:
+    cache = jit.variable("kg.blocks")
+    call("pthread_mutex_lock", Word, cache + _MUTEX)
+    yield cache
+    call("pthread_mutex_unlock", Word, cache + _MUTEX)

@@ -1,0 +1,209 @@
+"""Orders the work of a step, or of its reverse, into loops over a row's columns.
+
+A stage is all that can be done for each row on its own between two rounds of products. It has one sweep over
+the columns for each width of node, and another after each sum over a row that later nodes need.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from keras_gated.loop.kernel import derivative
+from keras_gated.loop.kernel.graph import Node, Place, Step, ordered, with_starts
+
+# A value that a later sweep needs is stored for it, if getting it again would take more operations than this.
+REPEATED = 3
+
+
+class Slot(NamedTuple):
+    """Columns of a stored value, from `start`."""
+
+    place: Place
+    start: int = 0
+
+
+class Store(NamedTuple):
+    slot: Slot
+    node: Node
+
+
+@dataclass
+class Sweep:
+    """One loop over columns: what it stores, and the nodes that it reads instead of computing them."""
+
+    width: int
+    stores: list[Store] = field(default_factory=list)
+    loads: dict[Node, Slot] = field(default_factory=dict)
+
+
+@dataclass
+class Stage:
+    """Sweeps, and the products that can be taken after them."""
+
+    sweeps: list[Sweep] = field(default_factory=list)
+    products: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Schedule:
+    """One pass's work for a step.
+
+    Attributes:
+        stages: In order.
+        saved: The width of each ("saved", i), which the forward pass keeps for the reverse one.
+        temporaries: The width of each ("temporary", i).
+        operands: Where each product finds what it is of. That may be a state itself.
+        gradients: In reverse, where each product finds its result's gradient. Equal ones share a place.
+    """
+
+    stages: list[Stage]
+    saved: list[int]
+    temporaries: list[int]
+    operands: list[Place]
+    gradients: list[Place]
+
+
+def schedules(step: Step) -> tuple[Schedule, Schedule]:
+    """The forward and the reverse schedule."""
+    found = derivative.gradients(step)
+    operands = [_stores(Place("operand", i), product.operand) for i, product in enumerate(step.products)]
+    sources = [_source(step, i) for i in range(len(step.products))]
+    needed = [piece for pieces in (*found.values(), *(p.operand for p in step.products)) for piece in pieces]
+    saved = {node: Slot(Place("saved", i)) for i, node in enumerate(derivative.to_save(step, needed))}
+    widths, inner = [node.width or 1 for node in saved], [i for i, own in enumerate(operands) if own]
+    new = [store for i, pieces in enumerate(step.new) for store in _stores(Place("new", i), pieces)]
+
+    before = {i: operands[i] if sources[i].kind == "operand" else [] for i in inner}
+    stores = [*new, *(Store(slot, node) for node, slot in saved.items())]
+    forward = Schedule(*_order(stores, before, "product", {}, widths), sources, [])
+
+    results = [found.pop(Place("product", i)) for i in range(len(step.products))]
+    places = [Place("d_product", results.index(pieces)) for pieces in results]
+    # A dense kernel's gradient is taken for several steps at once, from copies that lie side by side.
+    sources = [
+        Place("operand", i) if step.maps[p.map].is_dense else sources[i] for i, p in enumerate(step.products)
+    ]
+    before = {i: _stores(places[i], results[i]) + operands[i] * (sources[i].kind == "operand") for i in inner}
+    stores = [
+        store for place, pieces in zip(places, results, strict=True) for store in _stores(place, pieces)
+    ]
+    stores += [
+        store for (kind, i), pieces in found.items() for store in _stores(Place(f"d_{kind}", i), pieces)
+    ]
+    known = saved | {store.node: store.slot for store in new}
+    return forward, Schedule(*_order(stores, before, "d_operand", known, widths), sources, places)
+
+
+def is_zero_at_first(step: Step, product: int) -> bool:
+    """Whether a product is of a state times anything, so that it is zero if the states are."""
+
+    def vanishes(node: Node) -> bool:
+        return node.place.kind == "state" or (
+            node.operation == "multiply" and any(map(vanishes, node.arguments))
+        )
+
+    return all(map(vanishes, step.products[product].operand))
+
+
+def _stores(place: Place, pieces: Sequence[Node]) -> list[Store]:
+    return [Store(Slot(place, start), piece) for start, piece in with_starts(pieces)]
+
+
+def _source(step: Step, product: int) -> Place:
+    pieces = step.products[product].operand
+    place = pieces[0].place if pieces else Place("")
+    is_state = place.kind == "state" and step.width(place) == step.width(Place("operand", product))
+    in_order = all((piece.place, piece.start) == (place, start) for start, piece in with_starts(pieces))
+    return place if is_state and in_order else Place("operand", product)
+
+
+def _order(
+    stores: Sequence[Store],
+    before: Mapping[int, Sequence[Store]],
+    result: str,
+    known: Mapping[Node, Slot],
+    saved: list[int],
+) -> tuple[list[Stage], list[int], list[int]]:
+    """Make stages. A product follows its stores in `before`, and gives a place of kind `result`."""
+
+    # Where the first products are of states as they are, a stage before them would only split the work.
+    first = int(not all(before.values()))
+
+    @functools.cache
+    def stage_of(product: int) -> int:
+        return max((level(store.node)[0] for store in before[product]), default=0)
+
+    @functools.cache
+    def level(node: Node) -> tuple[int, int]:
+        """The first stage, and round of sweeps in it, that can compute a node."""
+        if node in known or not node.arguments:
+            is_result = node.place.kind == result and node.place.number in before and node not in known
+            return (stage_of(node.place.number) + 1 if is_result else first), 0
+        stage, turn = max(map(level, node.arguments))
+        return stage, turn + (node.operation == "sum")
+
+    stores = list(dict.fromkeys([*stores, *(store for own in before.values() for store in own)]))
+    temporaries: list[int] = []
+
+    def temporary(node: Node) -> Slot:
+        temporaries.append(node.width or 1)
+        return Slot(Place("temporary", len(temporaries) - 1))
+
+    nodes = ordered((store.node for store in stores), known)
+    sums = {node: temporary(node) for node in nodes if node.operation == "sum" and node not in known}
+    sweeps: dict[tuple[int, int], dict[int, Sweep]] = defaultdict(dict)
+    for store in [*(Store(slot, node) for node, slot in sums.items()), *stores]:
+        node = store.node.arguments[0] if is_summed(store) else store.node
+        sweeps[level(node)].setdefault(node.width, Sweep(node.width)).stores.append(store)
+
+    stages = [Stage() for _ in range(max([*(stage for stage, _ in sweeps), *map(stage_of, before)]) + 1)]
+    for product in before:
+        stages[stage_of(product)].products.append(product)
+    stored, computed = {**known, **sums}, dict[Node, Sweep]()
+    for (stage, _), alike in sorted(sweeps.items()):
+        for sweep in alike.values():
+            stages[stage].sweeps.append(sweep)
+            _plan(sweep, stored, computed, temporary)
+    return stages, saved, temporaries
+
+
+def _plan(
+    sweep: Sweep, stored: dict[Node, Slot], computed: dict[Node, Sweep], temporary: Callable[[Node], Slot]
+) -> None:
+    """Decide what a sweep loads, and have earlier sweeps store what is too costly to compute again."""
+    own: set[Node] = set()
+
+    def cost(node: Node) -> int:
+        nodes = (
+            n
+            for n in ordered([node], {*stored, *own})
+            if n.width and n.arguments and n not in stored and n not in own
+        )
+        return sum(1 if n.operation in derivative.CHEAP else REPEATED + 1 for n in nodes)
+
+    def visit(node: Node) -> None:
+        if node in own:
+            return
+        if node not in stored and node in computed and node.width and cost(node) > REPEATED:
+            stored[node] = temporary(node)
+            computed[node].stores.append(Store(stored[node], node))
+        if node in stored:
+            sweep.loads[node] = stored[node]
+        else:
+            for argument in node.arguments:
+                visit(argument)
+            computed.setdefault(node, sweep)
+        own.add(node)
+
+    for store in sweep.stores:
+        visit(store.node.arguments[0] if is_summed(store) else store.node)
+    for slot, node in sweep.stores:
+        if node.arguments and slot.place.kind in ("new", "operand", "d_product"):
+            stored.setdefault(node, slot)
+
+
+def is_summed(store: Store) -> bool:
+    """Whether this is the store that takes a sum, and not one that copies it."""
+    return store.node.operation == "sum" and store.slot.place.kind == "temporary"

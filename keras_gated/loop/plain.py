@@ -1,0 +1,98 @@
+"""The loop in the backend's ordinary operations. It runs any cell, with derivatives of any order."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_gated.cells.linear import Linear
+from keras_gated.loop import masks
+from keras_gated.loop.interface import Result, Run
+from keras_gated.tensors import ON_TENSORFLOW, Tensor, Tensors, dimensions, merge_steps, split_steps, swap
+
+if ON_TENSORFLOW:
+    import tensorflow as tf
+
+Advance = Callable[[Tensors, Tensors], Tensors]
+"""From the state and one step of each sequence, to the next state."""
+
+
+def loop(run: Run, hoist: bool = True) -> Result:
+    """A `Loop`. With `hoist`, dense inputs are projected in one product, before the first step."""
+    recurrence, valid = run.recurrence, None if run.mask is None else swap(run.mask)
+    inputs, feeds = [swap(x) for x in recurrence.inputs], list(recurrence.feeds)
+    # A convolution is large enough step by step, and its result for every step would take much memory.
+    for index, (x, feed) in enumerate(zip(inputs, feeds, strict=True)):
+        if hoist and feed is not None and not feed.geometry.strides:
+            inputs[index], feeds[index] = split_steps(feed(merge_steps(_cleaned(x, feed, valid))), x), None
+
+    def advance(old: Tensors, given: Tensors) -> Tensors:
+        keep = None if valid is None else given[-1]
+        xs = [
+            x if feed is None else feed(_cleaned(x, feed, keep))
+            for x, feed in zip(given, feeds, strict=False)
+        ]
+        return masks.hold(keep, recurrence.advance(xs, old)[0], old)
+
+    is_eager = tf.executing_eagerly() if ON_TENSORFLOW else keras.backend.backend() != "jax"
+    is_unrolled = inputs[0].shape[0] is not None and (run.unroll or is_eager)
+    repeat = _unrolled if is_unrolled else _while_loop if ON_TENSORFLOW else _scan
+    return run.result(*repeat(advance, list(run.state), inputs + ([] if valid is None else [valid]), run))
+
+
+def _cleaned(x: Tensor, feed: Linear, mask: Tensor | None) -> Tensor:
+    """Input in the feed's type, with zeros where it is masked."""
+    x = ops.cast(x, feed.kernel.dtype)
+    return x if mask is None else masks.where(mask, x)
+
+
+def _unrolled(advance: Advance, state: Tensors, sequences: Tensors, run: Run) -> Result:
+    order, outputs = -1 if run.reverse else 1, []
+    if not sequences[0].shape[0]:
+        return Result(ops.expand_dims(state[0], 1)[:, :0] if run.sequences else None, state)
+    for given in list(zip(*map(ops.unstack, sequences), strict=True))[::order]:
+        state = advance(state, given)
+        outputs += [state[0]] * run.sequences
+    return Result(ops.stack(outputs[::order], 1) if run.sequences else None, state)
+
+
+def _scan(advance: Advance, state: Tensors, sequences: Tensors, run: Run) -> Result:
+    def body(old: Tensors, given: Tensors) -> tuple[Tensors, Tensor | None]:
+        new = advance(old, given)
+        return new, new[0] if run.sequences else None
+
+    state, outputs = ops.scan(body, state, sequences, reverse=run.reverse)
+    return Result(swap(outputs) if run.sequences else None, state)
+
+
+def _while_loop(advance: Advance, state: Tensors, sequences: Tensors, run: Run) -> Result:
+    steps = dimensions(sequences[0])[0]
+    # The gradient of indexing is as large as the whole sequence; that of a TensorArray is one step.
+    readers = [
+        x if x.dtype == tf.bool else tf.TensorArray(x.dtype, steps, element_shape=x.shape[1:]).unstack(x)
+        for x in sequences
+    ]
+
+    final = steps - 1  # tf2onnx changes the type of a known `steps`, so the loop must not read it
+
+    def body(t: Tensor, old: Tensors, arrays: list[Any]) -> Any:
+        at = final - t if run.reverse else t
+        new = advance(old, [tf.gather(x, at) if tf.is_tensor(x) else x.read(at) for x in readers])
+        for after, before in zip(new, old, strict=True):
+            after.set_shape(before.shape)
+        return t + 1, new, [array.write(t, new[0]) for array in arrays]  # ONNX can write only in turn
+
+    arrays = [tf.TensorArray(state[0].dtype, steps, element_shape=state[0].shape)] if run.sequences else []
+    _, last, arrays = tf.while_loop(
+        lambda t, *_: t <= final,
+        body,
+        (tf.constant(0), state, arrays),
+        parallel_iterations=32,
+        maximum_iterations=steps,
+    )
+    if not run.sequences:
+        return Result(None, last)
+    outputs = arrays[0].stack()
+    shape = run.recurrence.inputs[0].shape[:2] + state[0].shape[1:]
+    return Result(tf.ensure_shape(swap(tf.reverse(outputs, [0]) if run.reverse else outputs), shape), last)

@@ -1,0 +1,185 @@
+"""Runs a fast back end in TensorFlow, with gradients, and keeps it out of every graph.
+
+A graph calls a function of the plain loop that is marked as one implementation of an interface. This process
+alone knows another implementation, the fast one, and TensorFlow's optimizer swaps it in when the graph runs
+on its device. So whatever saves, converts or compiles the graph sees ordinary operations only. The forward
+and the reverse pass are swapped apart, and each is right whichever version the other was.
+"""
+
+import functools
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_gated import private_tf
+from keras_gated.loop import plain
+from keras_gated.loop.interface import Loop, Result, Run
+from keras_gated.tensors import Tensor, Tensors
+
+Pass = Callable[..., list[Tensor]]
+
+
+class Passes:
+    """A loop's two passes on flat tensors, both by the loop itself. The kernel has its own.
+
+    Args:
+        form: A run like those to come. Its tensors are not used.
+        loop: The loop.
+    """
+
+    keeps_in_a_tensor = False
+    """Whether `forward` can return all that `reverse` needs. If not, `reverse` repeats it."""
+
+    def __init__(self, form: Run, loop: Loop) -> None:
+        self.form, self._loop = form, loop
+        self.size = len(form.operands())
+
+    def forward(self, keep: Tensor, mask: Tensor, *operands: Tensor) -> list[Tensor]:
+        """The outputs (of no steps unless asked for), the states, and with `keep`, what `reverse` needs."""
+        # The size of what is kept must not be known, or TensorFlow would take it for the fast version's too.
+        nothing = tf.raw_ops.PlaceholderWithDefault(input=tf.zeros([0]), shape=[None])
+        return [*self._results(mask, operands), nothing]
+
+    def reverse(self, to_inputs: Tensor, mask: Tensor, *arguments: Tensor) -> list[Tensor]:
+        """From the operands, the results' gradients and what was kept, to the gradients of `Run.learned`."""
+        return self.taped(mask, arguments[: self.size])[1](to_inputs, mask, *arguments)
+
+    def taped(self, mask: Tensor, operands: Tensors) -> tuple[list[Tensor], Pass]:
+        """The results of `forward`, and a `reverse` for these operands alone, which repeats nothing."""
+        operands = [tf.identity(x) for x in operands]  # the same tensor may be given twice
+        sources, first = [operands[index] for index in self.form.learned()], int(not self.form.sequences)
+        with private_tf.own_tape(sources) as tape:
+            results = self._results(mask, operands)
+
+        def reverse(_: Tensor, __: Tensor, *arguments: Tensor) -> list[Tensor]:
+            given = list(arguments[self.size + first : -1])
+            return list(map(tf.convert_to_tensor, tape.gradient(results[first:], sources, given, "zero")))
+
+        return [*results, tf.zeros([0])], reverse
+
+    def _results(self, mask: Tensor, operands: Tensors) -> list[Tensor]:
+        outputs, state = self._loop(self.form.with_operands(mask, operands))
+        return [state[0][:, None][:, :0] if outputs is None else outputs, *state]
+
+
+class Accelerated:
+    """A `Loop` for runs of one form, on passes that are fast on one type of device.
+
+    With no device, nothing is swapped. A tape that meets the graph later still needs no intermediates.
+    """
+
+    def __init__(self, fast: Passes, device: str | None) -> None:
+        self._fast, self._plain, self._device = fast, Passes(fast.form, plain.loop), device
+        self._interfaces: dict[Any, tuple[Any, Any]] = {}
+
+    def __call__(self, run: Run) -> Result:
+        operands = [tf.convert_to_tensor(x) for x in run.operands()]
+        count, shapes = len(run.recurrence.inputs), [s.shape for s in run.state]
+        operands[:count] = [tf.cast(x, run.state[0].dtype) for x in operands[:count]]
+        keep, to_inputs = private_tf.is_watched(operands), private_tf.is_watched(operands[:count])
+        arguments = [tf.constant(keep), tf.constant(False) if run.mask is None else run.mask, *operands]
+        with private_tf.unrecorded():
+            if keep and not self._fast.keeps_in_a_tensor:  # swapped, it would take three passes to train
+                results, taped = self._fast.taped(arguments[1], operands)
+                results = tf.identity_n([*results, *arguments])[: len(results)]
+            else:
+                results, taped = self._pass("forward", *arguments), None
+        outputs, *state, kept = results
+        private_tf.record_on_tapes(
+            results[:-1], arguments, lambda *d: self._gradient(taped, arguments, kept, d, to_inputs)
+        )
+
+        def later(op: tf.Operation, *d: Tensor) -> list[Tensor | None]:
+            """For a tape that meets the finished graph."""
+            skipped, last = len(op.inputs) - len(arguments), len(state) + 1
+            return [None] * skipped + self._gradient(
+                None, op.inputs[skipped:], op.outputs[last], d[:last], True
+            )
+
+        if not tf.executing_eagerly():
+            private_tf.set_gradient(outputs.op, later)
+            outputs.set_shape(operands[0].shape[:2] + shapes[0][1:] if run.sequences else None)
+            for result, shape in zip(state, shapes, strict=True):
+                result.set_shape(shape)
+        return Result(outputs if run.sequences else None, state)
+
+    def _gradient(
+        self, taped: Pass | None, arguments: Tensors, kept: Tensor, d_results: Tensors, to_inputs: bool
+    ) -> list[Tensor | None]:
+        """The gradients of the forward pass's arguments, by the `reverse` of `Passes.taped` if given."""
+        form = self._fast.form
+        given = [tf.constant(to_inputs), *arguments[1:], *map(tf.convert_to_tensor, d_results), kept]
+        with private_tf.unrecorded():
+            found = taped(*given) if taped else self._pass("reverse", *given)
+        private_tf.record_on_tapes(found, given, lambda *d: self._second(given, d, to_inputs))
+        if not tf.executing_eagerly() and not taped:
+            private_tf.set_gradient(found[0].op, lambda op, *d: self._second(op.inputs, d, to_inputs))
+        count = len(form.recurrence.inputs)
+        unwanted = range(count if to_inputs else 0, count + len(form.state) * form.from_zero)
+        by_index = {i: d for i, d in zip(form.learned(), found, strict=True) if i not in unwanted}
+        return [None, None, *(by_index.get(index) for index in range(self._fast.size))]
+
+    def _pass(self, name: str, *arguments: Tensor) -> list[Tensor]:
+        if tf.executing_eagerly():
+            return getattr(self._fast, name)(*arguments)
+        return self._swapped(name, *arguments)
+
+    def _swapped(self, name: str, *arguments: Tensor) -> list[Tensor]:
+        """Call the plain version of a pass, and make the fast one known."""
+        free = self._of_any_batch(arguments)
+        if (name, free) not in self._interfaces:
+            interface = {"api_implements": f"keras_gated_{name}_{uuid.uuid4().hex}"}
+            fast = None
+            if self._device:
+                fast = _traced(
+                    getattr(self._fast, name), free, interface | {"api_preferred_device": self._device}
+                )
+                with tf.init_scope():
+                    fast.add_to_graph()  # outside any graph, this tells the process alone
+            ordinary = functools.partial(_traced, getattr(self._plain, name), attributes=interface)
+            self._interfaces[name, free] = functools.lru_cache(4)(ordinary), fast
+        # Converters need the sizes that are known. They meet no reverse pass, which is slow to trace.
+        exact = tuple(tf.TensorSpec(x.shape, x.dtype) for x in arguments)
+        results = self._interfaces[name, free][0](exact if name == "forward" else free)(*arguments)
+        if name == "reverse":
+            for result, index in zip(results, self._fast.form.learned(), strict=True):
+                result.set_shape(arguments[2 + index].shape)
+        return results
+
+    def _of_any_batch(self, arguments: Tensors) -> tuple[tf.TensorSpec, ...]:
+        """The shapes of a pass's arguments, with any number of rows and steps."""
+        form, size = self._fast.form, self._fast.size
+        count, states, constants = (
+            len(form.recurrence.inputs),
+            len(form.state),
+            len(form.recurrence.constants),
+        )
+        steps, shapes = arguments[2].shape[1] if form.unroll else None, [x.shape for x in arguments[2:]]
+        shapes[:count] = [[None, steps, *shape[2:]] for shape in shapes[:count]]
+        for index in (*range(count, count + states), *range(size - constants, size)):
+            shapes[index] = [None, *shapes[index][1:]]
+        if shapes[size:]:
+            shapes[size:] = [[None, None, *shapes[count][1:]], *shapes[count : count + states], [None]]
+        shapes = [[], [] if form.mask is None else [None, steps], *shapes]
+        return tuple(tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, arguments, strict=True))
+
+    def _second(self, arguments: Tensors, d_gradients: Tensors, to_inputs: bool) -> list[Tensor | None]:
+        """Differentiate the reverse pass, on the plain loop."""
+        flag, mask, *floats, kept = arguments
+        floats = [tf.identity(x) for x in floats]
+        with private_tf.own_tape(floats) as tape:
+            gradients = self._plain.reverse(flag, mask, *floats, kept)
+        first = 0 if to_inputs else sum(feed is not None for feed in self._fast.form.recurrence.feeds)
+        return [None, None, *tape.gradient(gradients[first:], floats, list(d_gradients[first:])), None]
+
+
+def _traced(function: Pass, specs: Sequence[tf.TensorSpec], attributes: dict[str, str]) -> Any:
+    def loop(*arguments: Tensor) -> list[Tensor]:
+        return function(*arguments)
+
+    with tf.init_scope():
+        return tf.function(
+            loop, specs, autograph=False, experimental_attributes=attributes
+        ).get_concrete_function()

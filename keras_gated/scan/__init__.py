@@ -1,1 +1,0 @@
-"""The time loop, its reverse, and masks."""

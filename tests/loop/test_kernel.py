@@ -1,0 +1,249 @@
+"""The machine code against the plain loop: random cells, options, masks, sizes, vector widths and threads."""
+
+import dataclasses
+import platform
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import ops
+
+import keras_gated as kg
+from keras_gated.loop import plain
+from keras_gated.loop.kernel import call, convolution, matmul, tiles
+from keras_gated.loop.portable import Passes
+from tests.loop.bare import Bare
+from tests.registry import EVERY_OPTION, MinimalGatedUnit, randomized
+
+pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="the kernel is tested on Linux")
+
+# Either side of each edge: of a vector of 4, 8 or 16, of a tile of 6 rows, and of a panel of 8, 16 or 64.
+WIDTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 130]
+ROWS = [0, 1, 2, 3, 5, 6, 7, 11, 12, 13, 25, 50]
+DENSE = [
+    lambda n: kg.SimpleRNNCell(n, "relu"),
+    kg.LSTMCell,
+    kg.GRUCell,
+    lambda n: kg.GRUCell(n, reset_after=False, dropout=0.2, recurrent_dropout=0.2),
+    lambda n: kg.LSTMCell(n + 2, peepholes=True, projection=n // 2 + 1, **EVERY_OPTION),
+    lambda n: kg.GRUCell(n + 2, use_bias=False, **EVERY_OPTION),
+    MinimalGatedUnit,
+]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_thresholds():
+    """Have tiny problems take the routes of large ones: threads, shared tasks and Winograd's method."""
+    changes = [
+        (call, "THREAD_WORK"),
+        (matmul, "TASK_WORK"),
+        (convolution, "MIN_TILES"),
+        (convolution, "MIN_CHANNELS"),
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        for module, name in changes:
+            patch.setattr(module, name, 1)
+        yield
+
+
+def compare(cell, x, random, lanes, threads, spoil=None, tolerance=1e-4):
+    """Run both passes bare and on the plain loop, with random options, and return the bare results."""
+    rows, steps = x.shape[:2]
+    layer = kg.RNN(cell)
+    layer.build((None, None, *x.shape[2:]))
+    randomized(layer)
+    reverse, sequences, zero_masked, from_zero, masked, to_inputs, at_start = (
+        random.random(7) < [0.4, 0.8, 0.3, 0.4, 0.6, 0.7, 0.3]
+    ).tolist()
+    shapes = cell.state_shapes([rows, *x.shape[2:]])
+    state = [tf.constant(random.normal(size=s) * (not from_zero), tf.float32) for s in shapes]
+    mask = random.random((rows, steps)) < random.random((rows, 1)) * 1.3
+    if masked and not spoil:
+        x[~mask] = random.choice([np.nan, 1])
+    if spoil:
+        x.flat[random.integers(x.size)] = spoil
+    run = layer.bind(
+        tf.constant(x, tf.float32), state, tf.constant(mask) if masked else None, True, from_zero
+    )
+    run = dataclasses.replace(run, reverse=reverse, sequences=sequences, zero_masked=zero_masked)
+    operands = [tf.convert_to_tensor(operand) for operand in run.operands()]
+    ours, reference = Bare(run, lanes, threads, at_start), Passes(run, plain.loop)
+
+    def check(found, wanted):
+        for got, want in zip(found, map(np.asarray, wanted), strict=True):
+            scale = np.abs(want[np.isfinite(want)]).max(initial=0.1)
+            np.testing.assert_allclose(
+                got, want, rtol=0, atol=tolerance * scale, equal_nan=bool(spoil), strict=True
+            )
+
+    *results, kept = ours.forward(True, mask, *operands)
+    if rows:  # TensorFlow's convolution of no rows has the wrong shape
+        check(results, reference.forward(False, mask, *operands)[:-1])
+    assert [y.shape for y in results[1:]] == [s.shape for s in state]
+    for again, first in zip(ours.forward(False, mask, *operands), results, strict=False):
+        np.testing.assert_array_equal(again, first)
+    d_results = [tf.constant(random.normal(size=y.shape), tf.float32) for y in results]
+    gradients = ours.reverse(to_inputs, mask, *operands, *d_results, kept)
+    for again, first in zip(
+        ours.reverse(to_inputs, mask, *operands, *d_results, kept), gradients, strict=True
+    ):
+        np.testing.assert_array_equal(again, first)
+    fed = sum(feed is not None for feed in run.recurrence.feeds)
+    wanted = [
+        i
+        for i in range(len(gradients))
+        if (to_inputs or i >= fed) and not (from_zero and fed <= i < fed + len(state))
+    ]
+    zeros = [np.zeros_like(operands[index]) for index in run.learned()]
+    expected = reference.reverse(None, mask, *operands, *d_results, None) if rows else zeros
+    if not spoil:
+        check([gradients[i] for i in wanted], [expected[i] for i in wanted])
+    return results, gradients, expected
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.parametrize("kind", range(len(DENSE)))
+def test_dense_cells(kind, lanes, monkeypatch):
+    for seed in range(12):
+        random = np.random.default_rng([seed, kind, lanes])
+        monkeypatch.setattr(call, "CACHED_FLOATS", random.choice([0, 2**20]))  # by columns, or by rows
+        units, channels = random.choice(WIDTHS, 2).tolist()
+        x = random.normal(size=(random.choice(ROWS), random.choice([0, 1, 2, 3, 9]), channels))
+        compare(
+            DENSE[kind](units),
+            x,
+            random,
+            lanes,
+            [1, 3, 8][seed % 3],
+            tolerance=3e-4 if kind in (4, 5) else 5e-5,
+        )
+
+
+def test_products_that_are_deeper_than_a_panel():
+    random = np.random.default_rng(0)
+    for lanes, threads in ((8, 3), (16, 1), (16, 8)):
+        compare(kg.LSTMCell(530), random.normal(size=(70, 5, 1100)), random, lanes, threads)
+
+
+CONVOLUTIONAL = [
+    lambda n, **k: kg.ConvLSTMCell(n, (3, 3), padding="same"),
+    lambda n, **k: kg.ConvGRUCell(n, (5, 2), **k),
+    lambda n, **k: kg.ConvGRUCell(n + 2, (3,), reset_after=True, layer_norm=True, zoneout=0.2, **k),
+    lambda n, **k: kg.ConvLSTMCell(n, (2, 1, 3), projection=n // 2 + 1, **k),
+    lambda n, **k: kg.SepConvGRUCell(n),
+    lambda n, **k: kg.ConvGRUCell(n, (1, 1), dropout=0.2, recurrent_dropout=0.2),
+]
+
+
+@pytest.mark.parametrize(
+    ("kind", "lanes"), [(0, 4), (0, 8), (0, 16), (1, 8), (2, 4), (3, 16), (4, 8), (5, 16)]
+)
+def test_convolutional_cells(kind, lanes):
+    for seed in range(9):
+        random = np.random.default_rng([seed, kind, lanes])
+        spread = [{}, {"strides": 2}, {"dilation_rate": 2}][random.integers(3)]
+        filters, channels = random.choice(WIDTHS[:12], 2).tolist()
+        cell = CONVOLUTIONAL[kind](filters, padding=random.choice(["same", "valid"]), **spread)
+        least = [1 if cell.padding == "same" else 2 * window - 1 for window in cell.window]
+        size = [side + random.choice([0, 1, 3, 4, 8, 22][: 6 - 2 * (len(least) == 3)]) for side in least]
+        x = random.normal(size=(random.choice([0, 1, 2, 3, 8]), random.choice([0, 1, 2, 4]), *size, channels))
+        compare(cell, x, random, lanes, [1, 3, 8][seed % 3], tolerance=2e-4)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize(
+    ("cell", "frame"),
+    [(lambda: kg.LSTMCell(5), ()), (lambda: kg.ConvLSTMCell(3, (3, 3), padding="same"), (12, 12))],
+)
+def test_nan_and_infinity_go_where_they_go_in_keras(cell, frame, value):
+    """Infinity saturates the gates. With Winograd's method it would become NaN, and both would spread."""
+    for seed in range(4):
+        random = np.random.default_rng(seed)
+        _, gradients, expected = compare(
+            cell(), random.normal(size=(3, 3, *frame, 2)), random, 16, 1, spoil=value
+        )
+        assert np.isfinite(gradients[3]).all() == np.isfinite(expected[3]).all()
+
+
+def test_winograd_s_method_is_what_wide_convolutions_run(monkeypatch):
+    """With a wrong transform, only that method goes wrong."""
+    right = tiles._matrices
+    monkeypatch.setattr(
+        tiles, "_matrices", lambda form, *k: [m * (1.1 if m.size > 1 else 1) for m in right(form, *k)]
+    )
+    random = np.random.default_rng(1)
+    cell = kg.ConvGRUCell(16, (4, 4), padding="same")  # no other test may compile this window's transforms
+    with pytest.raises(AssertionError, match="Not equal"):
+        compare(cell, random.normal(size=(2, 3, 12, 12, 16)), random, 16, 1)
+
+
+UNARY = [
+    *(
+        getattr(keras.activations, name)
+        for name in ["tanh", "sigmoid", "relu", "elu", "selu", "softsign", "softplus", "silu", "gelu"]
+    ),
+    *(
+        getattr(keras.activations, name)
+        for name in ["hard_sigmoid", "leaky_relu", "relu6", "mish", "hard_tanh", "log_sigmoid"]
+    ),
+    *(ops.sin, ops.cos, ops.abs, ops.negative, ops.square, ops.erf),
+    lambda x: ops.exp(ops.tanh(x)),
+    lambda x: ops.sqrt(x * x + 1),
+    lambda x: ops.log(2 + ops.tanh(x)) ** 2.5,
+    lambda x: ops.clip(x, -0.5, 0.7),
+    lambda x: ops.stop_gradient(x) * x + ops.ones_like(x),
+    lambda x: x - ops.mean(x, -1, keepdims=True),
+    lambda x: x / ops.sum(x * x + 1, -1, keepdims=True),
+    lambda x: x * ops.sigmoid(x[..., :1]),
+    lambda x: ops.concatenate([x[..., 2:], x[..., :2]], -1),
+    lambda x: x * np.linspace(-1, 1, x.shape[-1], dtype="float32"),
+]
+BINARY = [
+    ops.add,
+    ops.subtract,
+    ops.multiply,
+    ops.maximum,
+    ops.minimum,
+    lambda a, b: a / (1 + b * b),
+    lambda a, b: ops.where(a > b, b, 2 * a),
+]
+
+
+class RandomCell(kg.Cell):
+    """Equations that nobody wrote, with two states, weights and a sublayer of its own."""
+
+    gates, states = ("a", "b", "c"), ("h", "m")
+
+    def __init__(self, units, number):
+        super().__init__(units)
+        self.number, self.mix = number, keras.layers.Dense(units)
+        self.mix.build((None, units))
+
+    def add_weights(self, channels):
+        super().add_weights(channels)
+        self.gains, self.rate = self.add_weight(shape=(2, self.units)), self.add_weight(shape=())
+
+    def step(self, x, state, recur):
+        random = np.random.default_rng(self.number)
+        values = [*x, *state, x[0] * ops.sigmoid(self.gains[1]), state[1] * self.rate]
+        for turn in range(5):
+            a, b = (values[i] for i in random.choice(len(values), 2, replace=False))
+            value = UNARY[(5 * self.number + turn) % len(UNARY)](BINARY[random.integers(len(BINARY))](a, b))
+            products = [lambda v: recur(v, "a", "b")[1], lambda v: recur(v, "c")[0], self.mix, lambda v: 0.0]
+            values.append(value + products[random.integers(4)](ops.tanh(value if turn % 2 else state[0])))
+        return {"h": ops.tanh(sum(values[-5:]) / 3), "m": ops.tanh(values[-2]) * 0.5 + state[1] * 0.5}
+
+
+@pytest.mark.parametrize("number", range(12))
+def test_random_cells(number):
+    random = np.random.default_rng(number)
+    cell = RandomCell(int(random.choice(WIDTHS[2:13])), number)
+    compare(
+        cell,
+        random.normal(size=(7, 3, 5)),
+        random,
+        [4, 8, 16][number % 3],
+        [1, 3, 8, 3][number % 4],
+        tolerance=2e-4,
+    )
