@@ -1,6 +1,7 @@
 """The machine code against the plain loop: random cells, options, masks, sizes, vector widths and threads."""
 
 import dataclasses
+import itertools
 import platform
 
 import keras
@@ -11,9 +12,9 @@ from keras import ops
 
 import keras_gated as kg
 from keras_gated.loop import plain
-from keras_gated.loop.kernel import call, convolution, matmul, tiles
+from keras_gated.loop.kernel import call, control, convolution, ir, layout, matmul, tiles
 from keras_gated.loop.portable import Passes
-from tests.loop.bare import Bare
+from tests.loop.bare import Bare, target
 from tests.registry import EVERY_OPTION, MinimalGatedUnit, randomized
 
 pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="the kernel is tested on Linux")
@@ -118,6 +119,14 @@ def test_dense_cells(kind, lanes, monkeypatch):
             [1, 3, 8][seed % 3],
             tolerance=3e-4 if kind in (4, 5) else 5e-5,
         )
+
+
+@pytest.mark.parametrize("lanes", [4, 8])
+def test_a_vector_from_any_column_stays_in_its_row(lanes):
+    """Without masked stores a sweep rewrites whole vectors, which would undo another thread's work."""
+    with control.function(ir.Module(target(lanes)), "unused", []):
+        for width, kind in itertools.product(WIDTHS, ("whole", "tight")):
+            assert layout.Columns(**{kind: [("gates", 4 * width)]}).width >= 4 * width - 1 + lanes
 
 
 def test_products_that_are_deeper_than_a_panel():

@@ -65,8 +65,8 @@ class Columns:
         for places, is_whole in ((whole, True), (tight, False)):
             for place, width in dict(places).items():
                 self.offsets[place], at = at, at + (_round_up(width, lanes) if is_whole else width)
-                # See `Floats.update`. A sweep may begin at any column.
-                end = at + (lanes - 1) * (lanes < 16 and not is_whole)
+                # A sweep may begin at any column, and `Floats.update` must not reach another thread's row.
+                end = self.offsets[place] + width + (lanes - 1) * (lanes < 16)
         self.width = _round_up(end, lanes)
 
     @property

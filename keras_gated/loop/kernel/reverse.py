@@ -3,7 +3,6 @@
 Without the flag, the inputs' gradients are not computed, and have no steps.
 """
 
-
 from keras_gated.loop.kernel import arrays, batch, dense, ir
 from keras_gated.loop.kernel.arrays import Rows
 from keras_gated.loop.kernel.call import CACHED_FLOATS, Buffer, Call
