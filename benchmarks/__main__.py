@@ -14,6 +14,7 @@ PARTS = {
     "startup": "startup.main",
     "memory": "memory.main",
     "cells": "cells.main",
+    "plain": "plain.main",
     "conv-lstm": "convolutional.lstm",
     "conv-gru": "convolutional.gru",
     "conv-served": "convolutional.served",

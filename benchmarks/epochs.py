@@ -15,9 +15,11 @@ ROWS, FEATURES, UNITS = 32, 32, 64
 
 def build(module, name: str, *before: keras.Layer) -> keras.Model:
     keras.utils.set_random_seed(0)
-    model = keras.Sequential(
-        [keras.Input((None, FEATURES)), *before, getattr(module, name)(UNITS), keras.layers.Dense(1)]
-    )
+    layers = [keras.Input((None, FEATURES)), *before, getattr(module, name)(UNITS), keras.layers.Dense(1)]
+    return compiled(keras.Sequential(layers))
+
+
+def compiled(model: keras.Model) -> keras.Model:
     random = np.random.default_rng(0)
     model.set_weights([random.normal(0, 0.1, w.shape) for w in model.weights])
     model.compile("sgd", "mse")
@@ -34,6 +36,21 @@ def varying(ours: bool, name: str) -> tuple[float, float]:
     model, start = build(kg if ours else keras.layers, name), time.perf_counter()
     data = ((x, x[:, -1, :1]) for x in batches * 3)
     history = model.fit(data, steps_per_epoch=len(batches), epochs=2, shuffle=False, verbose=0).history
+    return time.perf_counter() - start, history["loss"][-1]
+
+
+def padded(ours: bool, name: str) -> tuple[float, float]:
+    """`model.fit` on 240 masked batches of 200 steps, a quarter of them real. Returns as `varying` does."""
+    random = np.random.default_rng(0)
+    x = random.standard_normal((240 * ROWS, 200, FEATURES), "float32")
+    lengths = np.clip(random.lognormal(np.log(42), 0.6, len(x)).astype(int), 1, 200)
+    x[np.arange(200) >= lengths[:, None]] = 0
+    # Keras 3.16's recurrent layers drop a mask unless they are handed it.
+    keras.utils.set_random_seed(0)
+    given = keras.Input((None, FEATURES))
+    last = getattr(kg if ours else keras.layers, name)(UNITS)(given, mask=keras.ops.any(given != 0, -1))
+    model, start = compiled(keras.Model(given, keras.layers.Dense(1)(last))), time.perf_counter()
+    history = model.fit(x, x[:, 0, :1], ROWS, epochs=2, shuffle=False, verbose=0).history
     return time.perf_counter() - start, history["loss"][-1]
 
 
@@ -75,6 +92,7 @@ def main(names=("LSTM", "GRU")) -> None:
     for name in names:
         for title, run, rounds in (
             ("`model.fit`, every batch another length", varying, 3),
+            ("`model.fit`, padded and a quarter full", padded, 1),
             ("`Trainer` on lists; `fit` on padded", ragged, 1),
         ):
             ours, stock = compare(run, name, rounds).values()

@@ -152,6 +152,7 @@ def _tile(
     """Compute tiles of this shape, one below the other."""
     offsets = [vector * ir.lanes() for vector in range(vectors)]
     distances = [left.row * row for row in range(rows)]
+    ahead = Variable(right.data + depth * right.stride)  # four tiles fetch all of the next part of the panel
     for repeat in span(repeats):
         targets = [result.row(repeat * rows + row) for row in range(rows)]
         sums = [[Variable(ir.as_vector(0)) for _ in offsets] for _ in targets]
@@ -160,6 +161,8 @@ def _tile(
             (target + offset).prefetch()
         for _ in span(depth):
             weights = [(b.value + offset).load() for offset in offsets]
+            ahead.value.prefetch(cache=2)
+            ahead.value += 4 * vectors * ir.lanes() // 16
             for distance, own in zip(distances, sums, strict=True):
                 factor = (a.value + distance).broadcast()
                 for weight, total in zip(weights, own, strict=True):
