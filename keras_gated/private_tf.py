@@ -31,13 +31,13 @@ def unrecorded() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def own_tape(sources: Sequence[tf.Tensor]) -> Iterator[tf.GradientTape]:
-    """A persistent tape that records where no other does: in `unrecorded`, or for a forward derivative."""
+    """A tape that records where no other does: in `unrecorded`, or for a forward derivative."""
     was_paused = pywrap_tfe.TFE_Py_TapeSetIsStopped()
     pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
     try:
         with (
             forwardprop_util.push_forwardprop_state(),
-            tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape,
+            tf.GradientTape(watch_accessed_variables=False) as tape,
         ):
             tape.watch(list(sources))
             yield tape

@@ -127,7 +127,7 @@ class ExportedCall(PaddedCall):
         if self.onnx and planar.applies(cell):
             return planar.loop(run)
         # TensorFlow projects the next steps' narrow inputs on another core, while this step runs.
-        return plain.loop(run, hoist=self.onnx or run.recurrence.inputs[0].shape[-1] > run.state[0].shape[-1])
+        return plain.loop(run, hoist=self.onnx)
 
     def _run(
         self,

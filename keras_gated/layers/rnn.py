@@ -177,7 +177,9 @@ class RNN(keras.layers.RNN):
         else:
             recurrence = foreign.recurrence(self, x, mask, training)
         options = self.go_backwards, self.return_sequences, self.zero_output_for_mask, from_zero, self.unroll
-        return Run(recurrence, state, mask, *map(bool, [*options, getattr(self, "use_cudnn", "auto")]))
+        return Run(
+            recurrence, state, mask, *map(bool, [*options, getattr(self, "use_cudnn", "auto"), training])
+        )
 
     def run(
         self, x: Tensor, state: Tensors, mask: Any, training: bool = False, from_zero: bool = False

@@ -24,6 +24,7 @@ class Run:
         from_zero: Whether the state is known to be zero, and so needs no gradient.
         unroll: Whether a graph must hold each step, and no loop, if their number is known.
         use_cudnn: Whether cuDNN is allowed.
+        training: Whether a gradient is likely to follow.
     """
 
     recurrence: Recurrence
@@ -35,6 +36,7 @@ class Run:
     from_zero: bool = False
     unroll: bool = False
     use_cudnn: bool = False
+    training: bool = False
 
     def result(self, outputs: Tensor | None, state: Tensors) -> "Result":
         """What a loop returns, given the state that each step left, or None."""

@@ -18,8 +18,11 @@ Advance = Callable[[Tensors, Tensors], Tensors]
 """From the state and one step of each sequence, to the next state."""
 
 
-def loop(run: Run, hoist: bool = True) -> Result:
-    """A `Loop`. With `hoist`, dense inputs are projected in one product, before the first step."""
+def loop(run: Run, hoist: bool = False) -> Result:
+    """A `Loop`. Dense inputs are projected before the first step if that is faster, or with `hoist`."""
+    is_eager = tf.executing_eagerly() if ON_TENSORFLOW else keras.backend.backend() != "jax"
+    # Compiled inference gains little by it, and loses by writing and reading more than the input's size.
+    hoist = hoist or is_eager or run.training or run.recurrence.inputs[0].shape[-1] > run.state[0].shape[-1]
     recurrence, valid = run.recurrence, None if run.mask is None else swap(run.mask)
     inputs, feeds = [swap(x) for x in recurrence.inputs], list(recurrence.feeds)
     # A convolution is large enough step by step, and its result for every step would take much memory.
@@ -35,7 +38,6 @@ def loop(run: Run, hoist: bool = True) -> Result:
         ]
         return masks.hold(keep, recurrence.advance(xs, old)[0], old)
 
-    is_eager = tf.executing_eagerly() if ON_TENSORFLOW else keras.backend.backend() != "jax"
     is_unrolled = inputs[0].shape[0] is not None and (run.unroll or is_eager)
     repeat = _unrolled if is_unrolled else _while_loop if ON_TENSORFLOW else _scan
     return run.result(*repeat(advance, list(run.state), inputs + ([] if valid is None else [valid]), run))

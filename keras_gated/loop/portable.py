@@ -44,20 +44,36 @@ class Passes:
 
     def reverse(self, to_inputs: Tensor, mask: Tensor, *arguments: Tensor) -> list[Tensor]:
         """From the operands, the results' gradients and what was kept, to the gradients of `Run.learned`."""
-        return self.taped(mask, arguments[: self.size])[1](to_inputs, mask, *arguments)
+        if tf.executing_eagerly():
+            return self.taped(mask, arguments[: self.size])[1](to_inputs, mask, *arguments)
+        operands, sources = self._own(arguments[: self.size])
+        return self._pull_back(tf.gradients, self._results(mask, operands), sources, arguments)
 
     def taped(self, mask: Tensor, operands: Tensors) -> tuple[list[Tensor], Pass]:
-        """The results of `forward`, and a `reverse` for these operands alone, which repeats nothing."""
-        operands = [tf.identity(x) for x in operands]  # the same tensor may be given twice
-        sources, first = [operands[index] for index in self.form.learned()], int(not self.form.sequences)
+        """The results of `forward`, and a `reverse` for these operands, whose first call repeats nothing."""
+        operands, sources = self._own(operands)
         with private_tf.own_tape(sources) as tape:
-            results = self._results(mask, operands)
+            results, unused = self._results(mask, operands), [tape]
 
-        def reverse(_: Tensor, __: Tensor, *arguments: Tensor) -> list[Tensor]:
-            given = list(arguments[self.size + first : -1])
-            return list(map(tf.convert_to_tensor, tape.gradient(results[first:], sources, given, "zero")))
+        def reverse(*given: Tensor) -> list[Tensor]:
+            if not unused:
+                return self.reverse(*given)
+            return self._pull_back(unused.pop().gradient, results, sources, given[2:])
 
         return [*results, tf.zeros([0])], reverse
+
+    def _own(self, operands: Tensors) -> tuple[list[Tensor], list[Tensor]]:
+        """Copies, as the same tensor may be given twice, and those of them that have gradients."""
+        operands = [tf.identity(x) for x in operands]
+        return operands, [operands[index] for index in self.form.learned()]
+
+    def _pull_back(
+        self, gradient: Pass, results: Tensors, sources: Tensors, arguments: Tensors
+    ) -> list[Tensor]:
+        first = int(not self.form.sequences)
+        given = list(arguments[self.size + first : -1])
+        found = gradient(results[first:], sources, given, unconnected_gradients="zero")
+        return list(map(tf.convert_to_tensor, found))
 
     def _results(self, mask: Tensor, operands: Tensors) -> list[Tensor]:
         outputs, state = self._loop(self.form.with_operands(mask, operands))
@@ -170,7 +186,7 @@ class Accelerated:
         flag, mask, *floats, kept = arguments
         floats = [tf.identity(x) for x in floats]
         with private_tf.own_tape(floats) as tape:
-            gradients = self._plain.reverse(flag, mask, *floats, kept)
+            gradients = self._plain.taped(mask, floats[: self._plain.size])[1](flag, mask, *floats, kept)
         first = 0 if to_inputs else sum(feed is not None for feed in self._fast.form.recurrence.feeds)
         return [None, None, *tape.gradient(gradients[first:], floats, list(d_gradients[first:])), None]
 

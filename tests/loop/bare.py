@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import time
 
 import numpy as np
 
@@ -41,6 +42,8 @@ def guarded(values, at_start=False):
 
 def execute(code, inputs, at_start=False):
     """Outputs and working memory start as NaN, so that whatever is read before it is written shows."""
+    while code.words[program.FUNCTION] == program.PENDING:
+        time.sleep(0.001)
     kernel = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(int(code.words[program.FUNCTION]))
     inputs = [guarded(x, at_start) for x in (np.int64(code.number), *inputs)]
     tensors = np.zeros((len(inputs) + code.outputs, TENSOR_WORDS), np.int64)

@@ -126,7 +126,7 @@ def test_a_second_derivative(gpu):
     found = second()
     with tf.device("CPU"):
         assert_close(found, second(), 1e-4)
-    assert len(gpu) == 1
+    assert len(gpu) == 2  # the outer tape needs the first derivative too
 
 
 def test_converting_and_exporting_a_masked_stock_model_never_reach_cudnn(gpu, tmp_path):

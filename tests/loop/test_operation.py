@@ -105,7 +105,7 @@ def straight_through(x):
     [
         (lambda: kg.RNN(Odd(4, lambda x: ops.cumsum(x, -1))), "operation Cumsum"),
         (lambda: kg.RNN(Odd(4, lambda x: x - ops.mean(x, 0, keepdims=True))), "another axis"),
-        (lambda: kg.RNN(Odd(4, lambda x: x * x[:1])), "rearranges its rows"),
+        (lambda: kg.RNN(Odd(4, lambda x: ops.tanh(x + x[:1]))), "rearranges its rows"),
         (lambda: kg.RNN(Odd(4, straight_through)), "operation IdentityN"),
         (lambda: kg.RNN(Odd(4, lambda x: x + 0 * tf.random.normal([4]))), "which has state"),
         (lambda: kg.RNN(keras.layers.GRUCell(4)), "not a `kg.Cell`"),
@@ -253,6 +253,15 @@ def test_the_operation_checks_every_shape():
         operation.run(unknown, True, given[0], given[1:])
 
 
+def test_a_failure_to_compile_is_an_exception(monkeypatch):
+    layer = kg.RNN(Odd(4, lambda x: ops.sin(ops.cos(x) * 1.25)))  # no other test has compiled this
+    kg.GRU(2)(X)
+    monkeypatch.setattr(jit, "link", lambda module: None)
+    monkeypatch.setattr(jit, "_compile", lambda *_: 1 / 0)
+    with pytest.raises(tf.errors.InternalError, match="LLVM failed"):
+        layer(X)
+
+
 def test_a_state_of_another_batch_size_is_an_error_in_a_graph_too():
     layer = kg.GRU(5)
     layer.build(X.shape)
@@ -277,6 +286,17 @@ def test_a_failed_allocation_is_an_exception():
     subprocess.run(
         [sys.executable, "-c", f"import {__name__} as tests; tests.run_out_of_memory()"], check=True
     )
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile():
+    code = """if True:
+        import threading, keras_gated as kg, numpy
+        def work():
+            threading.main_thread().join()
+            print(kg.GRU(2)(numpy.ones((1, 2, 3))).shape)
+        kg.LSTM(2)(numpy.ones((1, 2, 3)))
+        threading.Thread(target=work).start()"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "(1, 2)\n"
 
 
 def test_python_threads_at_once_repeat_bit_for_bit(monkeypatch):

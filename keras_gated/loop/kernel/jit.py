@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
 import llvmlite.binding as llvm
@@ -13,12 +14,15 @@ from keras_gated.loop.kernel import control, ir
 from keras_gated.loop.kernel.control import leave
 from keras_gated.loop.kernel.ir import Module, Target, Value
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 LOCK = threading.RLock()
 # Every compiled function. Machine code is never freed, as a thread or a graph may still call it. Sizes are
 # not part of it, so it grows only with the kinds of cell in use.
-_addresses: dict[str, int] = {}
+_addresses: dict[str, Future[dict[str, int]]] = {}
+# LLVM works without Python's lock, so TensorFlow can go on tracing meanwhile.
+_compiler = ThreadPoolExecutor(1, "keras-gated compiler")
 
 
 @functools.cache
@@ -74,7 +78,7 @@ class Routine:
         with LOCK:
             name = self._name(module := Module(host()), {})
             link(module)
-            return _addresses[name]
+        return _addresses[name].result()[name]
 
     @property
     def _flat_kinds(self) -> list[Any]:
@@ -117,17 +121,29 @@ def link(module: Module) -> None:
             library.routines[name](library)
     names = [name for name in library.routines if name in library.definitions]
     if names:
-        _compile(library.text(), module.target, names)
+        _submit(library.text(), module.target, names)
 
 
-def compile_function(module: Module, name: str) -> int:
-    """Return the address of a module's function. The same code is compiled only once."""
+def compile_function(module: Module, name: str) -> Future[int]:
+    """Start on the address of a module's function. The same code is compiled only once."""
     text = module.text()
     unique = f"kg.{_digest(text, module.target)}"
     if unique not in _addresses:
         link(module)
-        _compile(text.replace(f"@{name}(", f"@{unique}("), module.target, [unique])
-    return _addresses[unique]
+        _submit(text.replace(f"@{name}(", f"@{unique}("), module.target, [unique])
+    return _later(lambda: _addresses[unique].result()[unique])
+
+
+def _later(work: Callable[[], T]) -> Future[T]:
+    try:
+        return _compiler.submit(work)
+    except RuntimeError:  # the main thread has ended, and the pool with it
+        (done := Future[T]()).set_result(work())
+        return done
+
+
+def _submit(text: str, target: Target, names: Sequence[str]) -> None:
+    _addresses.update(dict.fromkeys(names, _later(lambda: _compile(text, target, names))))
 
 
 @functools.cache
@@ -143,7 +159,7 @@ def _engine() -> Any:
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine.__wrapped__(host()))
 
 
-def _compile(text: str, target: Target, names: Sequence[str]) -> None:
+def _compile(text: str, target: Target, names: Sequence[str]) -> dict[str, int]:
     machine, engine = _machine(target), _engine()
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -154,7 +170,7 @@ def _compile(text: str, target: Target, names: Sequence[str]) -> None:
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
         engine.add_object_file(llvm.ObjectFileRef.from_data(machine.emit_object(module)))
     engine.finalize_object()
-    _addresses.update({name: engine.get_function_address(name) for name in names})
+    return {name: engine.get_function_address(name) for name in names}
 
 
 def _digest(*parts: object) -> str:

@@ -26,7 +26,7 @@ _ARGUMENTS = {
 }
 _CALLED = """AllocateOutput DeleteStatus DeleteTensor Dim GetCode GetInput NewStatus NewTensor NumDims
     NumInputs NumOutputs OpKernelContext_Failure SetOutput SetStatus TensorData""".split()  # noqa: SIM905
-_FLOAT, _INVALID_ARGUMENT, _RESOURCE_EXHAUSTED = 1, 3, 8
+_FLOAT, _INVALID_ARGUMENT, _RESOURCE_EXHAUSTED, _INTERNAL = 1, 3, 8, 13
 
 
 def run(code: Program, flag: Any, mask: tf.Tensor, operands: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -118,6 +118,9 @@ def _try(context: Pointer, status: Pointer, tensors: Ints, handles: Ints, inputs
         ~fits, _INVALID_ARGUMENT, "the program takes %lld inputs, or has other outputs.", own[program.INPUTS]
     )
 
+    with as_long_as(lambda: (own + program.FUNCTION).acquire().equals(program.PENDING)):
+        call("usleep", Word, Word.like(1000))
+    fail(own[program.FUNCTION].equals(program.FAILED), _INTERNAL, "LLVM failed. The log above has its error.")
     kernel, table = Pointer.at(own[program.FUNCTION]), own + program.TABLE
     size = call(kernel, Int, table, tensors, ir.NULL)
     message = (

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from keras_gated.loop.kernel.schedule import Schedule
 
 # The fields of an entry of the list, in 8-byte words. The table follows them.
 NEXT, NUMBER, FUNCTION, INPUTS, OUTPUTS, KEEPS, CALLS, TABLE = range(8)
+PENDING, FAILED = range(2)  # in place of the function's address
 
 _programs: dict[int, "Program"] = {}
 _arrays: dict[bytes, np.ndarray] = {}
@@ -53,7 +55,7 @@ def head() -> Any:
 
 
 def build(step: Step, schedule: Schedule, options: Options, is_reverse: bool, target: Target) -> Program:
-    """Write a pass, compile it unless a layer like this one has, and add it to the list."""
+    """Write a pass, start to compile it unless a layer like this one has, and add it to the list."""
     with jit.LOCK:
         first = head()
         threads.start(options.threads)
@@ -67,7 +69,13 @@ def build(step: Step, schedule: Schedule, options: Options, is_reverse: bool, ta
         number = int.from_bytes(digest.digest()[:7])
         if number not in _programs:
             function = jit.compile_function(module, "kernel")
-            fields = [first.value, number, function, inputs, call.count - inputs, not is_reverse, 0]
-            _programs[number] = Program(np.array([*fields, *call.table.values], np.int64))
-            first.value = _programs[number].words.ctypes.data
+            fields = [first.value, number, PENDING, inputs, call.count - inputs, not is_reverse, 0]
+            _programs[number] = own = Program(np.array([*fields, *call.table.values], np.int64))
+            first.value = own.words.ctypes.data
+            function.add_done_callback(functools.partial(_finish, own))
         return _programs[number]
+
+
+def _finish(program: Program, function: Future[int]) -> None:
+    program.words[FUNCTION] = FAILED if function.exception() else function.result()
+    function.result()  # logs a failure
