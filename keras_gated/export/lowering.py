@@ -126,7 +126,6 @@ class ExportedCall(PaddedCall):
         run, cell = dataclasses.replace(run, unroll=False), run.recurrence.cell
         if self.onnx and planar.applies(cell):
             return planar.loop(run)
-        # TensorFlow projects the next steps' narrow inputs on another core, while this step runs.
         return plain.loop(run, hoist=self.onnx)
 
     def _run(

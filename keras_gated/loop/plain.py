@@ -21,8 +21,9 @@ Advance = Callable[[Tensors, Tensors], Tensors]
 def loop(run: Run, hoist: bool = False) -> Result:
     """A `Loop`. Dense inputs are projected before the first step if that is faster, or with `hoist`."""
     is_eager = tf.executing_eagerly() if ON_TENSORFLOW else keras.backend.backend() != "jax"
-    # Compiled inference gains little by it, and loses by writing and reading more than the input's size.
-    hoist = hoist or is_eager or run.training or run.recurrence.inputs[0].shape[-1] > run.state[0].shape[-1]
+    # Compiled inference projects a narrow input faster step by step, as its projection is the larger.
+    is_wide = (run.recurrence.inputs[0].shape[-1] or 0) > (run.state[0].shape[-1] or 0)
+    hoist = hoist or is_eager or run.training or is_wide
     recurrence, valid = run.recurrence, None if run.mask is None else swap(run.mask)
     inputs, feeds = [swap(x) for x in recurrence.inputs], list(recurrence.feeds)
     # A convolution is large enough step by step, and its result for every step would take much memory.
