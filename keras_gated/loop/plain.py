@@ -23,7 +23,7 @@ def loop(run: Run, hoist: bool = False) -> Result:
     is_eager = tf.executing_eagerly() if ON_TENSORFLOW else keras.backend.backend() != "jax"
     # Compiled inference projects a narrow input faster step by step, as its projection is the larger.
     is_wide = (run.recurrence.inputs[0].shape[-1] or 0) > (run.state[0].shape[-1] or 0)
-    hoist = hoist or is_eager or run.training or is_wide
+    hoist = hoist or is_eager or (ON_TENSORFLOW and (run.training or is_wide))  # on JAX it slows an LSTM
     recurrence, valid = run.recurrence, None if run.mask is None else swap(run.mask)
     inputs, feeds = [swap(x) for x in recurrence.inputs], list(recurrence.feeds)
     # A convolution is large enough step by step, and its result for every step would take much memory.
