@@ -1,4 +1,4 @@
-"""The plain loop beside the stock layers: where TensorFlow cannot use the kernel, and on the other backends."""
+"""The plain loop beside the stock layers: where the kernel cannot run, and on the other backends."""
 
 import os
 import subprocess

@@ -11,6 +11,7 @@ from keras_gated.cells.gru import GRUCell
 from keras_gated.cells.lstm import LSTMCell
 from keras_gated.cells.simple import SimpleRNNCell
 from keras_gated.insight.explain import explain
+from keras_gated.layers.attention import AttentionPooling
 from keras_gated.layers.bidirectional import Bidirectional
 from keras_gated.layers.named import (
     GRU,
@@ -54,8 +55,8 @@ else:
     )
 
 __all__ = [
-    "GRU", "LSTM", "RAFT", "RNN", "Bidirectional", "Cell", "ConvGRU1D", "ConvGRU2D", "ConvGRU3D",
-    "ConvGRUCell",
+    "GRU", "LSTM", "RAFT", "RNN", "AttentionPooling", "Bidirectional", "Cell", "ConvGRU1D", "ConvGRU2D",
+    "ConvGRU3D", "ConvGRUCell",
     "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D", "ConvLSTMCell", "Convolutional", "GRUCell", "LSTMCell",
     "SepConvGRU2D", "SepConvGRUCell", "SimpleRNN", "SimpleRNNCell", "Trainer", "convert", "datasets",
     "explain", "export_onnx", "export_saved_model", "gradient_flow", "load_arrays", "load_torch_weights",

@@ -1,6 +1,8 @@
 """Every private Keras name that the package uses. tests/test_private.py pins each one."""
 
 import functools
+import types
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -8,9 +10,11 @@ from keras.src import backend
 from keras.src.backend.common.autocast_scope import AutocastScope
 from keras.src.backend.common.masking import get_keras_mask
 from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell
+from keras.src.trainers import data_adapters
+from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from keras.src.utils.tracking import DotNotTrackScope as untracked
 
-__all__ = ["AutocastScope", "DropoutRNNCell", "get_keras_mask", "untracked"]
+__all__ = ["AutocastScope", "DataAdapter", "DropoutRNNCell", "get_keras_mask", "untracked"]
 
 Tensor = Any
 
@@ -45,6 +49,13 @@ def layer_attributes() -> frozenset[str]:
     return frozenset(vars(layer)) | {"_called", "_build_shapes_dict"}
 
 
+def shallow_copy(original: Any) -> Any:
+    """Another object with the same attributes. Keras has `copy.copy` save and load its objects."""
+    copy = object.__new__(type(original))
+    vars(copy).update(vars(original))
+    return copy
+
+
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     """A layer and every layer inside it."""
     return layer._flatten_layers()
@@ -53,6 +64,11 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     """The layers that a layer holds directly, in order."""
     return layer._flatten_layers(include_self=False, recursive=False)
+
+
+def added_losses(model: keras.Layer) -> list[tuple[keras.Layer, Tensor]]:
+    """What each layer gave to `add_loss` in the last call. Its weights' regularizers are not among them."""
+    return [(layer, loss) for layer in all_layers(model) for loss in layer._losses]
 
 
 def takes_training(layer: Any) -> bool:
@@ -89,3 +105,48 @@ def policy_change(policy: keras.DTypePolicy) -> dict[str, Any]:
 def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, weight: Any, training: bool) -> Tensor:
     """`model.compute_loss`, whether or not an override of it takes `training`."""
     return model._compute_loss(x, y, y_pred, weight, training)
+
+
+def compiled_losses(model: keras.Model) -> list[tuple[Any, keras.losses.Loss, float]]:
+    """Each loss, once they are built: the path to its output, the loss, and its weight."""
+    flat = getattr(model._compile_loss, "_flat_losses", None) or []
+    return [(path, loss, 1.0 if weight is None else weight) for path, loss, weight, _ in flat]
+
+
+def loss_means(model: keras.Model) -> list[keras.Metric]:
+    """If there are several losses, the metric that logs each."""
+    return list(getattr(model._compile_loss, "metrics", ()))
+
+
+def has_metrics(model: keras.Model) -> bool:
+    return model._compile_metrics is not None
+
+
+def loss_change(model: keras.Model, replace: Callable[[int, Any], Any]) -> dict[str, Any]:
+    """The attribute that has a model call `replace(index, loss)` for each loss, and log none of them."""
+    if not compiled_losses(model):
+        return {}
+    own = shallow_copy(model._compile_loss)
+    flat = [entry._replace(loss=replace(index, entry.loss)) for index, entry in enumerate(own._flat_losses)]
+    vars(own).update(_flat_losses=flat, _metrics=[None] * len(flat))
+    return {"_compile_loss": own}
+
+
+def yields_batches(x: Any) -> bool:
+    """Whether `fit` would take this for a source of batches, such as a dataset or a generator."""
+    tests = (data_adapters.is_tf_dataset, data_adapters.is_torch_dataloader, data_adapters.is_grain_dataset)
+    return isinstance(x, keras.utils.PyDataset | types.GeneratorType) or any(test(x) for test in tests)
+
+
+def data_adapter(x: Any, shuffle: bool) -> DataAdapter:
+    return data_adapters.get_data_adapter(x, shuffle=shuffle)
+
+
+def loop_overrides() -> dict[str, Any]:
+    """What keeps `fit` and `evaluate` from reading a batch to build with, and from replacing the logs."""
+    return {"_maybe_symbolic_build": lambda **_: None, "_get_metrics_result_or_logs": lambda logs: logs}
+
+
+def restored_epoch(model: keras.Model) -> int:
+    """The epoch at which `BackupAndRestore` has told the model to go on."""
+    return model._initial_epoch or 0

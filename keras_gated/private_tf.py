@@ -1,13 +1,17 @@
 """Every private name that the package uses only on TensorFlow. tests/test_private.py pins each one."""
 
 import contextlib
+import contextvars
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, execute, forwardprop_util, record
+from tensorflow.python.framework import tensor_util
 from tensorflow.python.framework.func_graph import FuncGraph
 from tensorflow.python.ops import control_flow_util
 
@@ -72,6 +76,41 @@ def run_operation(
     ).outputs
 
 
+_interceptor = contextvars.ContextVar[Any]("interceptor", default=(None, None))
+
+
+@contextlib.contextmanager
+def intercepting(handler: Callable[..., tf.Operation]) -> Iterator[None]:
+    """Have `handler(kind, inputs, attributes, create)` make each operation that this thread traces.
+
+    It calls `create(inputs)`, with those or others. Tapes see the inputs that it chose.
+    """
+    graph = tf.compat.v1.get_default_graph()
+
+    def create(kind: str, inputs: Any, *args: Any, **kwargs: Any) -> tf.Operation:
+        usual, (own, handle) = (
+            functools.partial(FuncGraph._create_op_internal, graph, kind),
+            _interceptor.get(),
+        )
+        if own is not graph:
+            return usual(inputs, *args, **kwargs)
+        return handle(kind, inputs, kwargs.get("attrs") or {}, lambda x: usual(list(x), *args, **kwargs))
+
+    graph._create_op_internal, token = create, _interceptor.set((graph, handler))
+    try:
+        yield
+    finally:
+        _interceptor.reset(token)
+
+
+def constant_value(tensor: tf.Tensor) -> Any:
+    """A traced tensor's value, if it follows from constants. What is not known is None."""
+    known = tf.get_static_value(tensor, partial=True)
+    is_whole = known is not None and np.asarray(known).dtype.kind != "O"
+    found = None if is_whole else tensor_util.try_evaluate_constant(tensor)
+    return known if found is None else found
+
+
 def inside_xla() -> bool:
     """Whether the function being traced will be compiled as a whole."""
     return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(
@@ -103,9 +142,18 @@ def with_logits_of(probabilities: tf.Tensor, chosen: tf.Tensor, places: tf.Tenso
     return chosen
 
 
+def build_loss(model: keras.Model, y: Any, y_pred: Any) -> None:
+    """Pair a model's compiled losses with its outputs, and make the metrics that track them."""
+    _build(model._compile_loss, y, y_pred)
+
+
 def build_metrics(model: keras.Model, y: Any, y_pred: Any) -> None:
-    """Make the variables of a model's compiled metrics, and of those that track each output's loss."""
-    for part in (model._compile_metrics, model._compile_loss):
-        if part is not None and not part.built:
-            with tf.init_scope():
-                part.build(y, y_pred)
+    """`build_loss`, and make the variables of the compiled metrics."""
+    _build(model._compile_metrics, y, y_pred)
+    build_loss(model, y, y_pred)
+
+
+def _build(part: Any, y: Any, y_pred: Any) -> None:
+    if part is not None and not part.built:
+        with tf.init_scope():
+            part.build(y, y_pred)

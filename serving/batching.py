@@ -14,6 +14,8 @@ MAX_ROWS = 512
 GOOD_STEPS = 1024
 # Fewer rows than this waste the matrix products, so long sequences go past GOOD_STEPS to reach it.
 GOOD_ROWS = 16
+# The beams that are searched together: enough to pay for reading the weights.
+GOOD_BEAMS = 80
 # Frames fill the products by themselves, and small batches of them share out evenly among the cores.
 GOOD_PIXELS = 1024
 # Hard limits, which only a single record may pass. Steps stand in for the hidden layers' unknown sizes,
@@ -65,11 +67,11 @@ def plan_block(signature: Signature, block: np.ndarray) -> list[slice]:
 
 
 def pad(arrays: Arrays) -> tuple[np.ndarray, list[int] | None]:
-    """Stack arrays, with zeros after the short ones. Also return their lengths, if those differ."""
-    lengths = list(map(len, arrays)) if arrays[0].ndim else [0]
-    if min(lengths) == max(lengths):
+    """Stack arrays, with zeros after the short ones. Also return their lengths, if those differ or are 0."""
+    lengths = list(map(len, arrays)) if arrays[0].ndim else [1]
+    if min(lengths) == max(lengths) > 0:
         return np.array(arrays), None
-    block = np.zeros((len(arrays), max(lengths), *arrays[0].shape[1:]), arrays[0].dtype)
+    block = np.zeros((len(arrays), max(*lengths, 1), *arrays[0].shape[1:]), arrays[0].dtype)
     for row, array in enumerate(arrays):
         block[row, : len(array)] = array
     return block, lengths

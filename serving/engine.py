@@ -10,9 +10,10 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, R
 
 from serving import batching, carry
 from serving.carry import Carry
-from serving.errors import ModelError, RecordError, SessionError
+from serving.errors import ModelError, RecordError, ServingError, SessionError
 from serving.model import Model, raise_if_out_of_memory
 from serving.records import Arrays, Record, check_shape, check_values, raise_first_fault
+from serving.signature import Tensor, resized
 
 Threads = Literal["any", "one a batch", "caller"]
 """Which threads run the batches: all as is quickest, all but only one for each batch, or the caller's."""
@@ -33,7 +34,9 @@ class Engine:
         self.signature = signature = model.signature
         self.initial = carry.initial(signature.states)
         self._outputs = [tensor.name for tensor in signature.outputs]
-        self._outputs_and_states = self._outputs + [state.output for state in signature.states]
+        self._counts = list(dict.fromkeys(tensor.counts for tensor in signature.outputs if tensor.counts))
+        self._fetched = self._outputs + self._counts
+        self._fetched_and_states = self._fetched + [state.output for state in signature.states]
         self._states = [state.name for state in signature.states]
 
     def require_streaming(self) -> None:
@@ -43,19 +46,34 @@ class Engine:
                 f"{self.model.path.name} is not a streaming export. Export the model with streaming=True."
             )
 
+    def choose_output(self, name: str | None, clock: int | None = None) -> Tensor:
+        """The output of this name, or else the only one that has steps, on `clock` if that is given."""
+        outputs = self.signature.outputs
+        timed = [t for t in outputs if t.clock is not None and clock in (None, t.clock)]
+        fitting = timed or outputs if name is None else [t for t in outputs if t.name == name]
+        if len(fitting) != 1:
+            raise ServingError(f"Say with `output=` which of {self._outputs} is meant.")
+        return fitting[0]
+
     def run_one(self, arrays: Arrays, state: Carry | None = None) -> tuple[Arrays, Carry]:
         """Run checked arrays with no planning or padding. Return the outputs and, given a state, the next."""
+        if self.signature.flush:
+            return self.run_alone(Record(arrays, state=state))
         feeds = self._state_feeds([state or self.initial])
         for position, tensor in enumerate(self.signature.inputs):
             feeds[tensor.name] = arrays[position][None]
         try:
             blocks, states = self._call(self.model.wide, feeds, state is not None)
         except _RefusedError:
-            (record,) = self.run([Record(arrays, state=state)], checked=True)
-            if record.fault:
-                raise RecordError(record.fault) from None
-            return record.outputs, record.state or self.initial
+            return self.run_alone(Record(arrays, state=state))
         return [block[0, ...] for block in blocks], states[0] if states else self.initial
+
+    def run_alone(self, record: Record) -> tuple[Arrays, Carry]:
+        """Like `run_one`, for any checked record."""
+        self.run([record], checked=True)
+        if record.fault:
+            raise RecordError(record.fault) from None
+        return record.outputs, record.state or self.initial
 
     def run_block(self, block: Any, states: Sequence[Carry] = ()) -> tuple[list[Any], list[Carry]] | None:
         """Run a batch array for a model's one input, whose rows need no sorting or padding.
@@ -65,6 +83,8 @@ class Engine:
         """
         tensor, *others = self.signature.inputs
         if others or type(block) not in (np.ndarray, np.memmap) or not block.ndim or not len(block):
+            return None
+        if self.signature.flush:
             return None
         if states and (len(states) != len(block) or len({layout for layout, _ in states}) > 1):
             return None
@@ -166,6 +186,8 @@ class Engine:
                     feeds[tensor.lengths] = np.array(lengths, np.int32)
         if self._states:
             feeds |= self._state_feeds([record.state or self.initial for record in batch])
+        if self.signature.flush:
+            feeds[self.signature.flush] = np.array([r.is_last or not r.state for r in batch], np.int32)
         return feeds, ragged
 
     def _state_feeds(self, states: Sequence[Carry]) -> dict[str, np.ndarray]:
@@ -183,8 +205,14 @@ class Engine:
         feeds, ragged = self.pad(batch, checked)
         blocks, states = self._call(session, feeds, batch[0].state is not None)
         columns = []
-        for tensor, block in zip(self.signature.outputs, blocks, strict=True):
-            rows = _trim(block, ragged.get(tensor.clock))
+        counts = dict(zip(self._counts, blocks[len(self._outputs) :], strict=True))
+        for tensor, block in zip(self.signature.outputs, blocks, strict=False):
+            lengths = ragged.get(tensor.clock)
+            if tensor.counts:
+                lengths = counts[tensor.counts].tolist()
+            elif lengths and tensor.resizes:
+                lengths = resized(np.array(lengths), tensor.resizes).tolist()
+            rows = _trim(block, lengths)
             columns.append(
                 [row[-1, ...].copy() for row in rows] if last_step and tensor.clock is not None else rows
             )
@@ -197,7 +225,7 @@ class Engine:
         self, session: Any, feeds: dict[str, np.ndarray], carried: bool
     ) -> tuple[list[np.ndarray], list[Carry]]:
         try:
-            blocks = session.run(self._outputs_and_states if carried else self._outputs, feeds)
+            blocks = session.run(self._fetched_and_states if carried else self._fetched, feeds)
         except Exception as error:  # onnxruntime's errors share no narrower base
             raise_if_out_of_memory(error)
             if isinstance(error, Fail | InvalidArgument | RuntimeException):
@@ -205,7 +233,7 @@ class Engine:
             raise self._broken(error) from error
         if not carried:
             return blocks, []
-        return blocks[: len(self._outputs)], carry.pack(blocks[len(self._outputs) :])
+        return blocks[: len(self._fetched)], carry.pack(blocks[len(self._fetched) :])
 
     def _judge(
         self, session: Any, suspects: list[Record], records: Sequence[Record], last_step: bool
@@ -230,7 +258,10 @@ class Engine:
         for steps, size in BLANK_SIZES:
             yield [
                 np.zeros(
-                    [n or (size if axis or t.clock is None else steps) for axis, n in enumerate(t.shape)],
+                    [
+                        n or (size if axis or t.clock is None else max(steps, t.min_steps))
+                        for axis, n in enumerate(t.shape)
+                    ],
                     t.dtype,
                 )
                 for t in self.signature.inputs

@@ -1,5 +1,7 @@
 """The errors that a user's model, data or options can cause."""
 
+import numbers
+
 
 class ServingError(ValueError):
     """A mistake in what was given. The message names the cause and the remedy."""
@@ -28,3 +30,9 @@ class RecordError(ServingError):
 
     def __str__(self) -> str:
         return self.cause if self.index is None else f"Record {self.index}: {self.cause}"
+
+
+def check_count(name: str, value: object) -> None:
+    """Raise ServingError unless an argument is a whole number of 1 or more."""
+    if not isinstance(value, numbers.Integral) or value < 1:
+        raise ServingError(f"{name} must be a whole number of 1 or more, not {value!r}.")

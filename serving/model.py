@@ -108,6 +108,7 @@ class Model:
         present = [*session.get_inputs(), *session.get_overridable_initializers(), *session.get_outputs()]
         named = {t.name for t in signature.inputs + signature.outputs}
         named |= {t.lengths for t in signature.inputs if t.lengths}
+        named |= {name for name in (signature.flush, *(t.counts for t in signature.outputs)) if name}
         named |= {name for state in signature.states for name in (state.name, state.output)}
         if missing := named - {node.name for node in present}:
             raise ModelError(

@@ -1,16 +1,18 @@
 """The way into an exported model from Python."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from serving import generation
+from serving import ctc, generation
 from serving.engine import Engine
-from serving.errors import RecordError
+from serving.errors import RecordError, ServingError, check_count
 from serving.model import Model
-from serving.records import as_records, check_record
+from serving.records import as_records, check_record, raise_first_fault
+from serving.rollout import Rollout
 from serving.streams import Stream, push_many
 
 
@@ -43,7 +45,8 @@ class Predictor:
 
         Returns:
             For each record an array, or a list or dict of them if the Keras model returns one. Outputs
-            with a time axis have the record's own length. A streaming export starts each record afresh.
+            with a time axis have the record's own length, after any strides. A streaming export starts each
+            record afresh.
 
         Raises:
             RecordError: A record does not fit the model. The error has its index and the cause.
@@ -58,6 +61,24 @@ class Predictor:
         if ran := engine.run_block(sequences):
             return ran[0]
         return engine.results(engine.run(as_records(self.signature.inputs, sequences)))
+
+    def decode_ctc(
+        self, records: Any, beam_size: int = 1, blank: int = 0, *, output: str | None = None
+    ) -> list[np.ndarray]:
+        """Return each record's labels as an int64 array, from a model that was trained with CTC.
+
+        Args:
+            records: As for `predict`.
+            beam_size: 1 takes the likeliest class at each step. More searches for the likeliest labelling.
+            blank: The class that stands for no label. -1 is the last.
+            output: The name of the output with the scores, if that is not plain.
+        """
+        engine, tensor = self._engine, self._engine.choose_output(output)
+        check_count("beam_size", beam_size)
+        blank, index = ctc.check_blank(tensor, blank), self.signature.outputs.index(tensor)
+        ran = engine.run(as_records(self.signature.inputs, records))
+        raise_first_fault(ran)
+        return ctc.decode([record.outputs[index] for record in ran], beam_size, blank)
 
     def stream(self, state: Any = None) -> Stream:
         """Start a live sequence on a streaming export, from its initial state or from `state`."""
@@ -85,6 +106,8 @@ class Predictor:
         seed: int | Sequence[int] | None = None,
         states: Sequence[Any] | None = None,
         output: str | None = None,
+        beam_size: int = 1,
+        length_penalty: float = 0.0,
     ) -> list[np.ndarray]:
         """Continue prompts of any lengths with a streaming export that scores the next token.
 
@@ -99,13 +122,24 @@ class Predictor:
             states: A state for each prompt to start from, such as an encoder's result: whatever
                 `Stream.state` can be set to, or a Stream, which is left as it is.
             output: The name of the output with the scores, if that is not plain.
+            beam_size: Above 1, search with so many beams for the continuation with the highest total
+                log-probability. It cannot be combined with sampling.
+            length_penalty: The search divides that total by the length to this power, so that it does not
+                favour short continuations. The stop token counts.
 
         Returns:
             For each prompt, the new tokens as an int64 array.
         """
         if temperature is None:
             temperature = 0.0 if top_k is None and seed is None else 1.0
-        rollout = generation.Rollout(self._engine, prompts, states, output)
+        check_count("beam_size", beam_size)
+        if not 0 <= length_penalty < math.inf:
+            raise ServingError(f"length_penalty must be 0 or more, not {length_penalty}.")
+        if beam_size > 1 and temperature:
+            raise ServingError("Beam search does not sample. Leave out temperature, top_k and seed.")
+        rollout = Rollout(self._engine, prompts, states, output)
+        if beam_size > 1:
+            return generation.search(rollout, max_tokens, beam_size, stop_token, length_penalty)
         return generation.generate(rollout, max_tokens, temperature, top_k, stop_token, seed)
 
     def forecast(
@@ -115,4 +149,4 @@ class Predictor:
 
         Each prediction becomes the next input. `states` and `output` are as for `generate`.
         """
-        return generation.forecast(generation.Rollout(self._engine, histories, states, output), steps)
+        return generation.forecast(Rollout(self._engine, histories, states, output), steps)

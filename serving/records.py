@@ -26,6 +26,7 @@ class Record:
         rows: How many of the file's rows it accounts for.
         end: For a window, the time of its last step.
         state: For a stream's chunk, the state before it, and once it has outputs, the state after it.
+        is_last: Whether that chunk is the stream's last.
         outputs: One array for each of the model's outputs.
     """
 
@@ -37,6 +38,7 @@ class Record:
     end: Any = None
     state: Carry | None = None
     outputs: Arrays = ()
+    is_last: bool = False
 
 
 def raise_first_fault(records: Iterable[Record]) -> None:
@@ -133,6 +135,11 @@ def check_shape(tensor: Tensor, shape: tuple[int, ...]) -> None:
             if wanted is not None and size != wanted:
                 break
         else:
+            if tensor.min_steps and shape[0] < tensor.min_steps:
+                raise RecordError(
+                    f"input {tensor.name!r} has {shape[0]} steps, and the model's convolutions and pooling "
+                    f"need {tensor.min_steps}. Give a longer sequence."
+                )
             return
     hint = ""
     if len(shape) < len(tensor.shape):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from serving.errors import ServingError
+from serving.scores import are_probabilities
 
 DRAWS = 64  # random numbers taken from each row's generator at a time
 BLOCK = 128
@@ -38,7 +39,7 @@ class Sampler:
         """Return a token for each line of `scores`, which belong to those `rows` of the batch."""
         scores = scores.astype(np.result_type(scores, np.float32), copy=False)
         if self._probabilities is None:
-            self._probabilities = bool(scores.min() >= 0 and np.allclose(scores.sum(1), 1, atol=5e-3))
+            self._probabilities = are_probabilities(scores)
         if not self._draws.size:
             self._draws = np.array([generator.random(DRAWS) for generator in self._generators])
         draws, self._draws = self._draws[rows, 0], self._draws[:, 1:]

@@ -1,15 +1,37 @@
 """What the exporter tells the server: one typed record in the ONNX file's metadata."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 METADATA_KEY = "keras_gated.signature"
 FLOW_METADATA_KEY = "keras_gated.flow"
-FORMAT = 2  # adds `Tensor.features`
+FORMAT = 3
+# The format that added each field. A file is written in the oldest that holds the fields it uses.
+_SINCE = {"features": 2, "resizes": 3, "min_steps": 3, "is_whole": 3, "counts": 3, "flush": 3}
 
 Batching = Literal["padded", "equal", "single"]
+
+
+class Resize(NamedTuple):
+    """What a layer makes of a number of steps: (steps * scale + offset) // divisor, and at least 0."""
+
+    scale: int = 1
+    offset: int = 0
+    divisor: int = 1
+
+    def apply(self, steps: Any, maximum: Any = np.maximum) -> Any:
+        return maximum(steps * self.scale + self.offset, 0) // self.divisor
+
+
+def resized(steps: Any, resizes: Sequence[Resize]) -> Any:
+    """A number of steps, or an array of them, after some layers."""
+    for resize in resizes:
+        steps = resize.apply(steps)
+    return steps
 
 
 @dataclass(frozen=True)
@@ -28,6 +50,12 @@ class Tensor:
         vocabulary: For an input of tokens, which must be whole numbers from 0 to `vocabulary - 1`.
         features: For an input, the names of the values on its last axis, if they are known. An input that
             is one number a step has one name.
+        resizes: For an output, how its length follows from that of its clock's inputs, if it differs.
+        min_steps: For an input, the fewest steps that the model's windows need, if that is more than 1.
+        is_whole: For an input of a streaming export, whether every push has all its steps, as it has an
+            encoder's outputs for a decoder.
+        counts: For an output of a streaming export that holds steps back, the int32 graph output that has
+            each row's number of steps.
     """
 
     name: str
@@ -37,6 +65,10 @@ class Tensor:
     lengths: str | None = None
     vocabulary: int | None = None
     features: tuple[str, ...] = ()
+    resizes: tuple[Resize, ...] = ()
+    min_steps: int = 0
+    is_whole: bool = False
+    counts: str | None = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +108,8 @@ class Signature:
         states: Empty unless the export is a streaming one.
         output_form: How Keras returns the outputs: one array, a list, or a dict keyed by output name.
         routes: For each recurrent layer, the ONNX operator that runs it and why.
+        flush: For a streaming export that holds steps back, the int32 graph input, of shape (batch,), that is
+            1 where a row's sequence ends with this chunk. The steps that were held back then come out.
     """
 
     inputs: tuple[Tensor, ...]
@@ -85,14 +119,17 @@ class Signature:
     states: tuple[State, ...] = ()
     output_form: Literal["array", "list", "dict"] = "array"
     routes: tuple[str, ...] = ()
+    flush: str | None = None
 
     def to_metadata(self) -> dict[str, str]:
         """Return the entries to store in the ONNX file's metadata, in the oldest format that holds them."""
-        fields = asdict(self)
-        for tensor in (*fields["inputs"], *fields["outputs"]):
-            if not tensor["features"]:
-                del tensor["features"]
-        version = FORMAT if any(tensor.features for tensor in self.inputs) else 1
+        fields, version = asdict(self), 1
+        for entry in (fields, *fields["inputs"], *fields["outputs"]):
+            for name in entry.keys() & _SINCE:
+                if entry[name]:
+                    version = max(version, _SINCE[name])
+                else:
+                    del entry[name]
         return {METADATA_KEY: json.dumps({"format": version, **fields})}
 
     @classmethod
@@ -119,4 +156,5 @@ class Signature:
 
 
 def _frozen(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
+    frozen = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
+    return frozen | ({"resizes": tuple(Resize(*r) for r in fields["resizes"])} if "resizes" in fields else {})

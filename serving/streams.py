@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from serving import carry
+from serving import carry, ctc
 from serving.atomic import replacing
 from serving.carry import Carry
 from serving.engine import Engine
 from serving.errors import RecordError, ServingError
-from serving.records import as_records, check_array, check_record
+from serving.records import Record, as_records, check_array, check_record
 from serving.signature import Tensor
 
 FORMAT = 1
@@ -26,31 +26,68 @@ class Stream:
     However a sequence is cut into chunks, the pushes give the result of the whole sequence.
     """
 
-    __slots__ = ("_carry", "_engine")
+    __slots__ = ("_carry", "_engine", "_last_class")
+    _carry: Carry
+    _last_class: int | None  # for `decode_ctc`
 
     def __init__(self, engine: Engine) -> None:
         engine.require_streaming()
         self._engine = engine
-        self._carry = engine.initial
+        self.reset()
 
     def push(self, chunk: Any) -> Any:
         """Feed the next steps, shaped like one record, and return their result.
 
-        An output with a time axis covers this chunk; any other covers all the steps so far.
+        An output with a time axis has the steps that this chunk completes, which with strides or a look-ahead
+        may be none. Any other covers all the steps so far.
         A push that fails leaves the state as it was.
         """
         engine = self._engine
         outputs, self._carry = engine.run_one(check_record(engine.signature.inputs, chunk), self._carry)
         return engine.result(outputs)
 
+    def flush(self, chunk: Any = None) -> Any:
+        """End the sequence, after a last chunk if given. Return the steps that were held back, and reset.
+
+        If the model holds none back and there is no chunk, an output without a time axis is None.
+        """
+        return self._engine.result(self._finish(chunk))
+
+    def decode_ctc(
+        self, chunk: Any = None, blank: int = 0, *, flush: bool = False, output: str | None = None
+    ) -> np.ndarray:
+        """`push`, or `flush`, and return the labels that this adds, decoded greedily."""
+        engine, tensor, before = self._engine, self._engine.choose_output(output), self._last_class
+        blank, index = ctc.check_blank(tensor, blank), engine.signature.outputs.index(tensor)
+        if flush:
+            return ctc.greedy(self._finish(chunk)[index], blank, before)[0]
+        outputs, self._carry = engine.run_one(check_record(engine.signature.inputs, chunk), self._carry)
+        labels, self._last_class = ctc.greedy(outputs[index], blank, before)
+        return labels
+
+    def _finish(self, chunk: Any) -> Sequence[Any]:
+        signature = self._engine.signature
+        if chunk is not None:
+            arrays = check_record(signature.inputs, chunk)
+        elif not signature.flush:
+            self.reset()
+            return [None if tensor.clock is None else _no_steps(tensor) for tensor in signature.outputs]
+        elif any(t.clock is None or t.is_whole or None in t.shape[1:] for t in signature.inputs):
+            raise ServingError("This model has inputs that a flush cannot make up. Give it the last chunk.")
+        else:
+            arrays = list(map(_no_steps, signature.inputs))
+        outputs, _ = self._engine.run_alone(Record(arrays, state=self._carry, is_last=True))
+        self.reset()
+        return outputs
+
     def reset(self) -> None:
         """Go back to the start of a sequence."""
-        self._carry = self._engine.initial
+        self._carry, self._last_class = self._engine.initial, None
 
     def copy(self) -> "Stream":
         """Return a stream that goes its own way from this point."""
         twin = Stream(self._engine)
-        twin._carry = self._carry
+        twin._carry, twin._last_class = self._carry, self._last_class
         return twin
 
     @property
@@ -65,12 +102,13 @@ class Stream:
 
     @state.setter
     def state(self, values: Mapping[str, Any] | Sequence[Any] | np.ndarray) -> None:
-        self._carry = carry_from(self._engine, values)
+        self._carry, self._last_class = carry_from(self._engine, values), None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state to a file in .npz format, whole or not at all."""
         state = self.state
         header = {"format": FORMAT, "model": self._engine.model.fingerprint, "states": list(state)}
+        header |= {} if self._last_class is None else {"last_class": self._last_class}
         with replacing(path) as draft, draft.open("wb") as file:
             np.savez(file, *state.values(), header=json.dumps(header))
 
@@ -87,10 +125,15 @@ class Stream:
                 if header["model"] != self._engine.model.fingerprint:
                     raise ServingError("it was saved with another model file. Load that one, or start anew.")
                 self.state = {name: saved[f"arr_{i}"] for i, name in enumerate(header["states"])}
+                self._last_class = header.get("last_class")
         except ServingError as error:
             raise ServingError(f"Cannot restore {path}: {error}") from None
         except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise ServingError(f"Cannot restore {path}: it is damaged or not a saved stream.") from error
+
+
+def _no_steps(tensor: Tensor) -> np.ndarray:
+    return np.zeros([0, *(size or 0 for size in tensor.shape[1:])], tensor.dtype)
 
 
 def push_many(engine: Engine, streams: Sequence[Stream], chunks: Any) -> list[Any]:

@@ -17,7 +17,7 @@ ORDER = [
         "datasets",
         "plots",
     ),
-    *("cells", "loop", "layers", "timeline", "weights", "insight", "training", "export", "raft"),
+    *("cells", "loop", "layers", "padding", "weights", "insight", "training", "export", "raft"),
     *("api", "demo", "cli", "__init__"),
 ]
 

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from keras_gated import private, private_tf
-from keras_gated.timeline.stand_ins import standing_in
+from keras_gated.padding.stand_ins import standing_in
 
 
 def test_tapes():

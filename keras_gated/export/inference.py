@@ -9,8 +9,8 @@ import keras
 import tensorflow as tf
 
 from keras_gated import private
-from keras_gated.timeline.stand_ins import on_plain_loop, standing_in, stateless
-from keras_gated.timeline.stock import time_distributed
+from keras_gated.padding.rules import time_distributed
+from keras_gated.padding.stand_ins import on_plain_loop, standing_in, stateless
 
 
 def for_inference(layer: Any) -> dict[str, Any]:

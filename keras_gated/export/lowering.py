@@ -14,11 +14,12 @@ from keras_gated.layers.bidirectional import halves, is_ours, merge
 from keras_gated.layers.rnn import RNN
 from keras_gated.loop import plain
 from keras_gated.loop.interface import Result, Run
+from keras_gated.padding.carry import Carry, Resumed
+from keras_gated.padding.labels import Clock
+from keras_gated.padding.padded import PaddedCall, describe
+from keras_gated.padding.stand_ins import original
+from keras_gated.padding.steps import without_padding
 from keras_gated.tensors import dimensions
-from keras_gated.timeline.carry import Carry, Resumed
-from keras_gated.timeline.labels import Clock
-from keras_gated.timeline.padded import PaddedCall, describe, without_padding
-from keras_gated.timeline.stand_ins import original
 
 # onnxruntime's RNN operator takes its activation one value at a time, so a Loop overtakes it
 # at about this many state values a step.

@@ -89,7 +89,7 @@ def _convert(traced: Traced, example: Any) -> tuple[onnx.ModelProto, Signature, 
             signature = dataclasses.replace(
                 signature, batching="equal", reason=str(error).strip().splitlines()[0]
             )
-    if signature.batching != "padded":
+    if signature.batching != "padded" and not signature.flush:  # a flush is a chunk of no steps
         inputs = tuple(dataclasses.replace(t, lengths=None) for t in signature.inputs)
         signature = dataclasses.replace(signature, inputs=inputs)
     return proto, signature, checker.worst
@@ -108,7 +108,8 @@ def _declare(proto: onnx.ModelProto, signature: Signature) -> None:
         )
 
     for tensor in (*signature.inputs, *signature.outputs):
-        shapes[tensor.name] = axes(tensor.name, tensor.shape, tensor.clock)
+        shapes[tensor.name] = axes(tensor.name, tensor.shape, None if tensor.resizes else tensor.clock)
+        shapes |= {name: ["batch"] for name in (tensor.counts, signature.flush) if name}
         if tensor.lengths:
             shapes[tensor.lengths] = [f"{tensor.lengths}_rows"]
             whole = np.array([np.iinfo(np.int32).max], np.int32)

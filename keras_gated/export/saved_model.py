@@ -21,7 +21,8 @@ def export_saved_model(
 
     The loaded object and its `serve` take and return what the model does. A streaming export's take
     `(inputs, states)` and return `(outputs, states)`, and `initial_state(batch_size)` gives the first
-    states. The signature "serving_default" takes and returns flat tensors by name.
+    states. If the model holds steps back, give its last chunk to `flush`. The signature "serving_default"
+    takes and returns flat tensors by name.
 
     Args:
         model, streaming, example: See `export_onnx`.
@@ -55,8 +56,9 @@ def _module(traced: Traced, folder: Path) -> tuple[tf.Module, str, Any]:
     concrete = module.flat.get_concrete_function()
     module.captured = list(concrete.variables)
 
-    def serve(inputs: Any, *states: Any) -> Any:
-        results = module.flat(*keras.tree.flatten(inputs), *keras.tree.flatten(states))
+    def serve(inputs: Any, *states: Any, is_last: bool = False) -> Any:
+        flat = keras.tree.flatten([inputs, states])
+        results = module.flat(*flat, *[tf.fill(tf.shape(flat[0])[:1], int(is_last))] * bool(signature.flush))
         outputs = keras.tree.pack_sequence_as(
             traced.output_structure, [results[t.name] for t in signature.outputs]
         )
@@ -65,10 +67,13 @@ def _module(traced: Traced, folder: Path) -> tuple[tf.Module, str, Any]:
     def initial_state(batch_size: tf.Tensor) -> list[tf.Tensor]:
         return [tf.zeros([batch_size, *(n or 1 for n in s.shape)], s.dtype) for s in signature.states]
 
-    arguments = [keras.tree.pack_sequence_as(traced.input_structure, traced.specs)] + [traced.states] * bool(
-        traced.states
+    arguments = [keras.tree.pack_sequence_as(traced.input_structure, traced.specs)]
+    arguments += [traced.states[: len(signature.states)]] * bool(traced.states)
+    module.serve = module.__call__ = tf.function(
+        lambda inputs, *states: serve(inputs, *states), arguments, autograph=False
     )
-    module.serve = module.__call__ = tf.function(serve, arguments, autograph=False)
+    if signature.flush:
+        module.flush = tf.function(lambda *given: serve(*given, is_last=True), arguments, autograph=False)
     if traced.states:
         module.initial_state = tf.function(initial_state, [tf.TensorSpec((), tf.int32)], autograph=False)
     return module, str(folder), {"serving_default": concrete}

@@ -11,12 +11,12 @@ from keras_gated import feature_names, private, probes
 from keras_gated.export.features import Features, with_features
 from keras_gated.export.inference import for_inference, inferring
 from keras_gated.export.lowering import ExportedCall
+from keras_gated.padding.carry import Carry
+from keras_gated.padding.labels import Clock
+from keras_gated.padding.padded import RECURRENT, describe
+from keras_gated.padding.rehearsal import inputs_read, rehearse
+from keras_gated.padding.stand_ins import original, routed, standing_in
 from keras_gated.tensors import dimensions
-from keras_gated.timeline.carry import Carry
-from keras_gated.timeline.labels import Clock, Kind
-from keras_gated.timeline.padded import RECURRENT, describe
-from keras_gated.timeline.rehearsal import inputs_read, rehearse
-from keras_gated.timeline.stand_ins import original, routed, standing_in
 from keras_gated.weights import stock
 from serving.signature import Signature, State, Tensor
 
@@ -26,7 +26,8 @@ class Traced:
 
     Attributes:
         specs: The model's own inputs, flat and named, with batch and time free.
-        states: The carried states of a streaming export.
+        states: The carried states of a streaming export, and last its `flush`, if it has one.
+        min_steps: For each input that has steps, the fewest that Keras can run it on.
         signature: For `serving`. Its `lengths` inputs exist only if `call` is given them.
         routes: How each recurrent layer runs.
     """
@@ -127,14 +128,29 @@ class Traced:
             return False
         return True
 
+    def _rehearse(
+        self, whole: Sequence[bool]
+    ) -> tuple[ExportedCall, list[tf.Tensor], Any, list[Clock | None]]:
+        clocks = [Clock(None, own) if timed else None for timed, own in zip(self.timed, whole, strict=True)]
+
+        def new_call() -> ExportedCall:
+            return self._new_call(Carry(None, tf.constant(0)) if self.streaming else None)
+
+        return *rehearse(new_call, self._nested(self.specs), clocks), clocks
+
     def _describe(self) -> Signature:
-        clocks = [Clock(None) if timed else None for timed in self.timed]
-        carry = Carry() if self.streaming else None
-        call, inputs, outputs = rehearse(lambda: self._new_call(carry), self._nested(self.specs), clocks)
-        if carry is not None and call.looks_ahead:
-            raise ValueError(
-                f"The model cannot stream, because {call.looks_ahead}. Export it with streaming=False."
-            )
+        call, inputs, outputs, clocks = self._rehearse([False] * len(self.timed))
+        if self.streaming and call.looks_ahead:
+            # An input that is only attended to or pooled, and not stepped through, can come whole each time.
+            streamed = {clock.source for clock in call.recurrent}
+            context = {clock.source for clock in call.labels.combined} - streamed
+            if context and any(clock and clock.root not in context for clock in clocks):
+                call, inputs, outputs, clocks = self._rehearse(
+                    [bool(c and c.root in context) for c in clocks]
+                )
+        carry = call.carry
+        if carry is not None and (cause := call.looks_ahead or call.unsafe * carry.is_delayed):
+            raise ValueError(f"The model cannot stream, because {cause}. Export it with streaming=False.")
         if carry is not None and not any(self.timed):
             raise ValueError("The model cannot stream, because none of its inputs has a time axis.")
         self.routes = tuple(call.routes)
@@ -159,19 +175,29 @@ class Traced:
                     f"The rank of output '{name}' is not known. Give it a shape with `tf.ensure_shape`."
                 )
             clock = call.clock_of(tensor)
-            number = roots.index(clock) if clock else None
+            number = roots.index(clock.source) if clock else None
+            label = call.labels[tensor]
             if (
                 self.streaming
-                and call.labels.of(tensor) is Kind.OPAQUE
+                and not clock
+                and (label.unsafe or label.axes)
                 and tensor.shape[1:2].as_list() == [None]
             ):
                 number = 0  # the check of the export tries this guess
+            if clock and clock.resizes:
+                counts = self._unique([f"{name}_counts"], "")[0] if clock.is_delayed else None
+                extra |= {"resizes": clock.resizes, "counts": counts}
             return Tensor(name, tensor.dtype.name, tuple(tensor.shape[1:]), number, **extra)
 
-        own = []
-        for name, tensor, clock in zip(self._input_names, inputs, clocks, strict=True):
-            lengths = self._unique([f"{name}_lengths"], "")[0] if clock and padded else None
-            own.append(record(name, tensor, lengths=lengths, vocabulary=call.vocabularies.get(tensor.ref())))
+        own, self.min_steps = [], [call.min_steps(clock) if clock else 1 for clock in clocks]
+        for name, tensor, clock, least in zip(self._input_names, inputs, clocks, self.min_steps, strict=True):
+            facts: dict[str, Any] = {"vocabulary": call.vocabularies.get(tensor.ref())}
+            if clock:
+                facts |= {"lengths": self._unique([f"{name}_lengths"], "")[0] if padded else None}
+                is_chunked = self.streaming and not clock.is_whole
+                facts |= {"is_whole": clock.is_whole, "min_steps": 0 if is_chunked or least == 1 else least}
+            own.append(record(name, tensor, **facts))
+        flush = self._unique(["flush"], "")[0] if carry and carry.is_delayed else None
         states = []
         for slot in carry.slots if carry else ():
             name, output = self._unique([slot.name, f"next_{slot.name}"], "")
@@ -179,6 +205,7 @@ class Traced:
                 State(name, output, slot.value.dtype.name, tuple(slot.value.shape[1:]), slot.is_flag)
             )
         self.states = [tf.TensorSpec([None, *s.shape], s.dtype, s.name) for s in states]
+        self.states += [tf.TensorSpec([None], tf.int32, flush)] if flush else []
         return Signature(
             inputs=tuple(own),
             outputs=tuple(
@@ -189,6 +216,7 @@ class Traced:
             states=tuple(states),
             output_form=form,  # type: ignore[arg-type]
             routes=tuple(map(str, self.routes)),
+            flush=flush,
         )
 
     def call(
@@ -202,11 +230,20 @@ class Traced:
             if count is not None:  # the default is one large number for all rows
                 batch, steps = dimensions(x)[:2]
                 count = tf.minimum(count, tf.fill([batch], steps))
-            clocks.append(None if tensor.clock is None else Clock(count))
-        carry = Carry(states) if self.streaming else None
-        outputs = self._new_call(carry)(self._nested(inputs), clocks, training=False)
-        names = [*self._output_names, *(state.output for state in self.signature.states)]
-        return dict(zip(names, keras.tree.flatten(outputs) + (carry.values if carry else []), strict=True))
+            clocks.append(None if tensor.clock is None else Clock(count, tensor.is_whole))
+        signature, carry = self.signature, None
+        if self.streaming:
+            carry = Carry(states, states[-1] if signature.flush else tf.constant(0))
+        call = self._new_call(carry)
+        outputs = keras.tree.flatten(call(self._nested(inputs), clocks, training=False))
+        results = dict(zip(self._output_names, outputs, strict=True))
+        for tensor, y in zip(signature.outputs, outputs, strict=True):
+            if tensor.counts and (clock := call.clock_of(y)):
+                results[tensor.name] = y[:, : tf.reduce_max(clock.lengths)]
+                results[tensor.counts] = tf.identity(clock.lengths)
+        return results | dict(
+            zip((s.output for s in signature.states), carry.values if carry else [], strict=True)
+        )
 
 
 def is_streaming(model: keras.Model, streaming: bool | None) -> bool:

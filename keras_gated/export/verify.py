@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_gated import probes
 from keras_gated.export.traced import Traced
 from keras_gated.probes import MismatchError, check_same
+from serving.signature import resized
 
 Feed = dict[str, np.ndarray]
 Runner = Callable[[Feed], Feed]
@@ -47,7 +48,7 @@ class Checker:
                 for index, (spec, tensor) in enumerate(zip(specs, self.signature.inputs, strict=True)):
                     shape = [rows, *(n or size * scale for n in tensor.shape)]
                     if tensor.clock is not None:
-                        shape[1] = steps * scale
+                        shape[1] = steps * scale + self.traced.min_steps[index] - 1
                     if self._example:
                         picks = (
                             np.arange(n) % have
@@ -77,6 +78,7 @@ class Checker:
         feed = {
             s.name: np.zeros([len(batch[0]), *(n or 1 for n in s.shape)], s.dtype) for s in signature.states
         }
+        feed |= {signature.flush: np.ones(len(batch[0]), np.int32)} if signature.flush else {}
         results = self._run(
             feed | {t.name: x for t, x in zip(signature.inputs, batch, strict=True)} | (extra or {})
         )
@@ -100,10 +102,14 @@ class Checker:
         states: Feed = {}
         for steps in (slice(0, 1), slice(1, 4), slice(4, None)):
             pairs = zip(batch, self.signature.inputs, strict=True)
-            outputs, states = self.actual([x if t.clock is None else x[:, steps] for x, t in pairs], states)
+            if self.signature.flush and steps.stop:
+                states[self.signature.flush] = np.zeros(len(batch[0]), np.int32)
+            chunk = [x if t.clock is None or t.is_whole else x[:, steps] for x, t in pairs]
+            outputs, states = self.actual(chunk, states)
             chunks.append(outputs)
+        streamed = {t.clock for t in self.signature.inputs if not t.is_whole} - {None}
         joined = [
-            parts[-1] if tensor.clock is None else np.concatenate(parts, 1)
+            parts[-1] if tensor.clock not in streamed else np.concatenate(parts, 1)
             for tensor, *parts in zip(self.signature.outputs, *chunks, strict=True)
         ]
         cause = self.signature.reason.replace("padding", "chunking") or "its state is not all carried"
@@ -128,14 +134,17 @@ class Checker:
         batch = self.batches[1]
         rows = len(batch[0])
         lengths = {
-            t.clock: np.roll(np.linspace(1, x.shape[1], rows).astype(np.int32), t.clock)
-            for x, t in zip(batch, inputs, strict=True)
+            t.clock: np.roll(np.linspace(least, x.shape[1], rows).astype(np.int32), t.clock)
+            for x, t, least in zip(batch, inputs, self.traced.min_steps, strict=True)
             if t.clock is not None
         }
 
         def alone(arrays: Any, tensors: Any, row: int) -> list[np.ndarray]:
             pairs = zip(arrays, tensors, strict=True)
-            return [a[[row]] if t.clock is None else a[[row], : lengths[t.clock][row]] for a, t in pairs]
+            return [
+                a[[row]] if t.clock is None else a[[row], : resized(lengths[t.clock][row], t.resizes)]
+                for a, t in pairs
+            ]
 
         together, _ = self.actual(
             batch, {t.lengths: lengths[t.clock] for t in inputs if t.lengths and t.clock is not None}

@@ -51,9 +51,9 @@ def _batching(model: keras.Layer) -> list[str]:
     if not ON_TENSORFLOW or not private.declared_inputs(model):
         return []
     from keras_gated import probes
-    from keras_gated.timeline.labels import Clock
-    from keras_gated.timeline.padded import PaddedCall
-    from keras_gated.timeline.rehearsal import rehearse
+    from keras_gated.padding.labels import Clock
+    from keras_gated.padding.padded import PaddedCall
+    from keras_gated.padding.rehearsal import rehearse
 
     specs = probes.input_specs(model)
     clocks = [

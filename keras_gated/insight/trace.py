@@ -13,8 +13,8 @@ from keras_gated import private
 from keras_gated.layers.rnn import RNN
 from keras_gated.loop import masks
 from keras_gated.loop.interface import Result, Run
+from keras_gated.padding.stand_ins import standing_in
 from keras_gated.tensors import Tensors
-from keras_gated.timeline.stand_ins import standing_in
 
 
 def trace(model: keras.Layer, x: Any) -> dict[str, dict[str, np.ndarray]]:

@@ -3,7 +3,7 @@
 import json
 import zipfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,10 @@ import keras
 import numpy as np
 
 from keras_gated import private
+from keras_gated.training.step import Means
 from serving.atomic import replacing
 
-FORMAT = 1
+FORMAT = 2  # adds a position in the data that the epoch and the batch do not imply
 # What Keras's EarlyStopping, ReduceLROnPlateau and ModelCheckpoint remember between epochs.
 _CALLBACK_STATE = ("best", "best_epoch", "wait", "cooldown_counter", "stopped_epoch")
 
@@ -26,6 +27,7 @@ class Progress:
     batch: int = 0
     stopped: bool = False
     history: dict[str, list[Any]] = field(default_factory=dict)
+    position: tuple[int, int] = (0, 0)  # the pass over the data, and the batches taken from it
 
 
 class Checkpoint:
@@ -34,26 +36,29 @@ class Checkpoint:
     Args:
         path: The file.
         model: The compiled model, with its optimizer and metrics built.
-        metrics: The trainer's own metrics.
+        means: The trainer's own metrics.
         callbacks: The user's callbacks.
         settings: What fixes the order of the data. A file with other settings is refused.
+        endless_steps: For a dataset that never ends, the batches of an epoch.
     """
 
     def __init__(
         self,
         path: Path,
         model: keras.Model,
-        metrics: Sequence[Any],
+        means: Means,
         callbacks: Sequence[Any],
         settings: dict[str, Any],
+        endless_steps: int = 0,
     ) -> None:
         self.path, self.model, self.callbacks, self.settings = path, model, callbacks, settings
+        self._added, self._endless_steps = means.added, endless_steps
         stateful = [layer for layer in private.all_layers(model) if isinstance(layer, keras.layers.RNN)]
         self.variables = {
             "model": model.weights,
             "random": [v for v in model.variables if v.name == "seed_generator_state"],
             "optimizer": model.optimizer.variables,
-            "metrics": [v for metric in (*model.metrics, *metrics) for v in metric.variables],
+            "metrics": [v for metric in (*model.metrics, means.norm) for v in metric.variables],
             "states": [v for layer in stateful for v in keras.tree.flatten(layer.states or [])],
         }
 
@@ -71,9 +76,11 @@ class Checkpoint:
             for c in self.callbacks
         ]
         header = {
-            "format": FORMAT,
+            "format": 1 if progress.position == self._implied(progress) else FORMAT,
             "settings": self.settings,
-            "progress": asdict(progress),
+            "progress": {name: value for name, value in asdict(progress).items() if name != "position"},
+            "position": progress.position,
+            "added": [v.numpy() for v in self._added.variables],
             "callbacks": memory,
         }
         strategy = self.model.distribute_strategy
@@ -124,4 +131,12 @@ class Checkpoint:
             vars(callback).update(memory)
             if best := stored(f"best/{index}"):
                 callback.best_weights = best
-        return Progress(**header["progress"])
+        for variable, value in zip(self._added.variables, header.get("added", ()), strict=False):
+            variable.assign(value)
+        progress = Progress(**header["progress"])
+        return replace(progress, position=tuple(header.get("position", self._implied(progress))))
+
+    def _implied(self, progress: Progress) -> tuple[int, int]:
+        if self._endless_steps:
+            return 0, progress.epoch * self._endless_steps + progress.batch
+        return progress.epoch, progress.batch

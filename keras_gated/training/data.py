@@ -1,28 +1,36 @@
-"""What `Trainer.fit` is given, as a source of padded batches that suits the model."""
+"""What `Trainer` is given, as a source of padded batches that suits the model."""
 
 import itertools
 import operator
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import feature_names, nests, private
+from keras_gated import nests, private
+from keras_gated.training import losses
+from keras_gated.training.columns import as_columns, in_output_order
 from keras_gated.training.records import Column, plan_batches
-from keras_gated.training.survey import Surveyor
+from keras_gated.training.survey import Source, Survey, Surveyor
+from serving.signature import resized
+
+_LENGTHS = tf.TensorSpec([None], tf.int32)
 
 
 class Batch(NamedTuple):
-    """Inputs, targets and weights, each nested, and the row lengths of each flat input that is padded."""
+    """Inputs, targets and weights, each nested, and the row lengths of each flat one that is padded.
+
+    Of targets, only those of a loss over whole sequences have lengths.
+    """
 
     x: Any
     y: Any
     weight: Any
     lengths: tuple[Any, ...]
+    target_lengths: tuple[Any, ...]
 
 
 class Layout(NamedTuple):
@@ -32,159 +40,249 @@ class Layout(NamedTuple):
         specs: Those of a `Batch`.
         timed: For each flat input, whether its axis 1 is time.
         carried: The specs of the state that passes between windows.
+        whole: For each flat target, whether its loss takes whole sequences.
+        is_ragged: Whether the records differ in length.
     """
 
     specs: Batch
     timed: tuple[bool, ...]
     carried: tuple[tf.TensorSpec, ...]
+    whole: tuple[bool, ...]
+    is_ragged: bool
 
 
 class Data:
-    """Training or validation data. See `Trainer.fit` for the arguments.
+    """A source of batches.
 
     Attributes:
         layout: The form of the batches.
-        batches: How many an epoch has, or None if that is not known.
-        records: How many records there are, or None for a dataset.
+        batches: How many a pass has, or None if that is not known.
+        records: How many records there are, or None if they come in batches.
         features: The columns of each flat input that was given as DataFrames.
     """
 
-    def __init__(
-        self, survey: Surveyor, x: Any, y: Any, weight: Any, batch_size: int, windowed: bool
-    ) -> None:
-        self._size = batch_size
-        self.features: dict[int, Sequence[str]] = {}
-        self._dataset = x if isinstance(x, tf.data.Dataset) else None
-        if self._dataset is not None:
-            if y is not None or weight is not None:
-                raise ValueError(
-                    "A dataset must yield its own targets and weights, as (x, y) or (x, y, weight)."
-                )
-            given = keras.utils.unpack_x_y_sample_weight(x.element_spec)
-            ragged = [isinstance(spec, tf.RaggedTensorSpec) for spec in tf.nest.flatten(given[0])]
-            specs = nests.each(lambda s: tf.TensorSpec([None, *s.shape[1:]], s.dtype), given)
-        else:
-            self._columns = given = _columns(survey.model, x, y, weight)
-            self.features = {i: c.features for i, c in enumerate(tf.nest.flatten(given[0])) if c.features}
-            ragged = [column.is_ragged for column in tf.nest.flatten(given[0])]
-            specs = nests.each(lambda column: column.spec, given)
-        timed, sources, unsafe, carried = survey(specs[0], ragged, windowed, specs[2] is not None)
-        if unsafe and any(ragged):
-            if self._dataset is not None:
-                raise ValueError(f"Ragged batches cannot be padded, as {unsafe}. Pass a list of sequences.")
-            warnings.warn(f"Only sequences of equal length will share a batch, as {unsafe}.", stacklevel=4)
-            ragged = [False] * len(ragged)
-        self._padded = ragged
-        lengths = tuple(tf.TensorSpec([None], tf.int32) if pad else None for pad in ragged)
-        self.layout = Layout(Batch._make((*specs, lengths)), timed, carried)
-        if self._dataset is None:
-            self._group(sources)
-            self.records, self.batches = (
-                len(self._fixed),
-                len(plan_batches(self._fixed, None, batch_size, None)),
-            )
-        else:
-            count = int(x.cardinality())
-            self.records, self.batches = None, count if count >= 0 else None
-            self.is_endless = count == tf.data.INFINITE_CARDINALITY
-
+    layout: Layout
+    batches: int | None = None
+    records: int | None = None
+    features: dict[int, Sequence[str]]
     is_endless = False
-    records: int | None
-    batches: int | None
 
-    def _group(self, sources: Sequence[int | None]) -> None:
+    def one_pass(self, number: int, skip: int = 0) -> Iterator[Batch]:
+        """A pass over the data, without its first `skip` batches."""
+        raise NotImplementedError
+
+    def on_epoch_begin(self) -> None:
+        """For a `PyDataset`."""
+
+    def on_epoch_end(self) -> None:
+        """For a `PyDataset`."""
+
+    def _lay_out(self, specs: Any, survey: Survey, ragged: list[bool], whole: list[bool]) -> None:
+        self._padded = [is_ragged and not survey.unsafe for is_ragged in ragged]
+        lengths = tuple(_LENGTHS if is_padded else None for is_padded in self._padded)
+        own = tuple(
+            _LENGTHS if is_whole and y.shape.rank > 1 else None
+            for is_whole, y in zip(whole, nests.flatten(specs[1]), strict=True)
+        )
+        self.layout = Layout(
+            Batch._make((*specs, lengths, own)), survey.timed, survey.carried, tuple(whole), any(ragged)
+        )
+
+
+def load(
+    survey: Surveyor, parts: Sequence[Any], size: int, windowed: bool, seed: int | None, share: slice
+) -> Data:
+    """See `Trainer.fit`. A `seed` of None keeps the order. `share` is a range of fractions of the records."""
+    x, y, weight = parts
+    if not private.yields_batches(x):
+        return Records(survey, as_columns(survey.model, x, y, weight), size, windowed, seed, share)
+    if y is not None or weight is not None:
+        raise ValueError("A dataset must yield its own targets and weights, as (x, y) or (x, y, weight).")
+    if share != slice(0, 1):
+        raise ValueError("`validation_split` needs arrays or lists. With a dataset, pass `validation_data`.")
+    return Batches(survey, x, windowed, seed is not None)
+
+
+class Records(Data):
+    """Arrays, or lists of sequences."""
+
+    def __init__(
+        self, surveyor: Surveyor, columns: Any, size: int, windowed: bool, seed: int | None, share: slice
+    ) -> None:
+        self._columns, self._size, self._seed = columns, size, seed
+        self._inputs, self._targets, weights = inputs, targets, _ = tuple(map(nests.flatten, columns))
+        self._chosen = np.arange(*(int(len(inputs[0]) * edge) for edge in (share.start, share.stop)))
+        if not len(self._chosen):
+            raise ValueError(f"There are too few records, {len(inputs[0])}, for this `validation_split`.")
+        self.features = {index: column.features for index, column in enumerate(inputs) if column.features}
+        specs, ragged = nests.each(lambda column: column.spec, columns), [c.is_ragged for c in inputs]
+        survey = surveyor(specs[0], ragged, windowed, bool(weights) or any(c.is_ragged for c in targets))
+        for column, least in zip(inputs, survey.min_steps, strict=False):
+            if least > 1 and (short := np.flatnonzero(column.shapes[:, 0] < least)).size:
+                raise ValueError(
+                    f"Record {short[0]} of {column.name} has {column.shapes[short[0], 0]} steps, and the "
+                    f"model's convolutions and pooling need {least}. Remove it, or lengthen it."
+                )
+        if any(ragged):
+            survey = surveyor.checked(survey, specs[0], ragged, self._sample)
+        if survey.unsafe and any(ragged):
+            warnings.warn(
+                f"Only sequences of equal length will share a batch, as {survey.unsafe}.", stacklevel=5
+            )
+        sources = survey.outputs if len(survey.outputs) == len(targets) else [None] * len(targets)
+        kinds = losses.kinds(surveyor.model, specs[1], survey.output_specs)
+        whole = [self._is_whole(*each) for each in zip(targets, sources, kinds, strict=True)]
+        self._lay_out(specs, survey, ragged, whole)
+        stepped = [None if is_whole else source for is_whole, source in zip(whole, sources, strict=True)]
+        follows = dict(
+            zip([*inputs, *targets], [*(survey.inputs or [None] * len(inputs)), *stepped], strict=True)
+        )
+        if len(weights) == len(targets):
+            follows |= {
+                c: source for c, source in zip(weights, stepped, strict=True) if c.spec.shape.rank > 1
+            }
+        self._group(follows, [column for column, is_whole in zip(targets, whole, strict=True) if is_whole])
+        self.records, self.batches = len(self._chosen), len(self.plan(None))
+
+    def _steps(self, source: Source) -> np.ndarray:
+        return resized(self._inputs[source.input].shapes[:, 0], source.resizes)
+
+    def _sample(self) -> list[list[np.ndarray]]:
+        """A few short records that could share a batch."""
+        frames = np.concatenate([c.shapes[:, int(c.is_ragged) :] for c in self._inputs], axis=1)
+        alike = np.flatnonzero((frames == frames[0]).all(1))
+        order = alike[np.argsort(sum(c.shapes[alike, 0] for c in self._inputs if c.is_ragged), kind="stable")]
+        picks = order[[len(order) // 8, len(order) // 4, len(order) // 2]]
+        return [[column.take(np.array([pick]))[0] for column in self._inputs] for pick in picks]
+
+    def _is_whole(self, target: Column, source: Source | None, kind: losses.Kind) -> bool:
+        if kind == "ctc":
+            losses.check_labels(target, None if source is None else self._steps(source))
+            return True
+        target.require_values()
+        if kind != "either":
+            return kind == "whole"
+        if source is None or target.spec.shape.rank < 2:
+            return False
+        return not np.array_equal(target.shapes[:, 0], self._steps(source))
+
+    def _group(self, follows: dict[Column, Source | None], whole: Sequence[Column]) -> None:
         """Check that lengths agree, and note which sizes must be equal within a batch."""
-        inputs, targets, weights = (nests.flatten(part) for part in self._columns)
-        follows = dict(zip(inputs, sources, strict=False))
-        for columns in (targets, weights):
-            if len(columns) == len(sources) - len(inputs):
-                pairs = zip(columns, sources[len(inputs) :], strict=True)
-                follows |= {c: source for c, source in pairs if columns is targets or c.spec.shape.rank > 1}
         fixed = []
-        for column in (*inputs, *targets, *weights):
-            source = follows.get(column)
-            if source is not None:
-                _check_steps(column, inputs[source])
-            fixed.append(column.shapes[:, int(source is not None and self._padded[source]) :])
+        for column in nests.flatten(self._columns):
+            if (source := follows.get(column)) is not None:
+                self._check_steps(column, source)
+            is_free = column in whole or (source is not None and self._padded[source.input])
+            fixed.append(column.shapes[self._chosen, int(is_free) :])
         self._fixed = np.concatenate(fixed, axis=1)
-        steps = [column.shapes[:, 0] for column, pad in zip(inputs, self._padded, strict=True) if pad]
+        steps = [c.shapes[self._chosen, 0] for c, pad in zip(self._inputs, self._padded, strict=True) if pad]
         self._lengths = np.sum(steps, axis=0) if steps else None
 
-    def epoch(self, random: np.random.Generator | None, skip: int = 0) -> Iterator[Batch]:
-        """One pass over the data, without its first `skip` batches."""
-        if self._dataset is not None:
-            for element in itertools.islice(self._dataset, skip, None):
-                parts = keras.utils.unpack_x_y_sample_weight(element)
-                pairs = zip(tf.nest.flatten(parts[0]), self._padded, strict=True)
-                lengths = tuple(tf.cast(x.row_lengths(), tf.int32) if pad else None for x, pad in pairs)
-                dense = nests.each(lambda t: t.to_tensor() if isinstance(t, tf.RaggedTensor) else t, parts)
-                yield Batch._make((*dense, lengths))
-            return
-        inputs = list(zip(tf.nest.flatten(self._columns[0]), self._padded, strict=True))
-        for records in plan_batches(self._fixed, self._lengths, self._size, random)[skip:]:
-            lengths = tuple(c.shapes[records, 0].astype(np.int32) if pad else None for c, pad in inputs)
-            yield Batch._make((*nests.each(operator.methodcaller("take", records), self._columns), lengths))
+    def _check_steps(self, column: Column, source: Source) -> None:
+        if column.spec.shape.rank < 2:
+            raise ValueError(
+                f"The model returns a value for each step, but {column.name} has one for each sequence. Give "
+                "a target for each step, or set return_sequences=False on the last recurrent layer."
+            )
+        steps, name = self._steps(source), self._inputs[source.input].name
+        if (wrong := np.flatnonzero(column.shapes[:, 0] != steps)).size:
+            raise ValueError(
+                f"Record {wrong[0]} has {column.shapes[wrong[0], 0]} steps in {column.name} but "
+                f"{steps[wrong[0]]} in {f'what the model makes of {name}' if source.resizes else name}."
+            )
 
-    def pass_over(self, epochs: int) -> None:
-        """Bring a dataset that reshuffles itself to where it would be after some epochs."""
-        for _ in range(epochs if self._dataset is not None else 0):
-            next(self.epoch(None), None)
+    def plan(self, random: np.random.Generator | None) -> list[np.ndarray]:
+        """The records of each batch."""
+        return [self._chosen[batch] for batch in plan_batches(self._fixed, self._lengths, self._size, random)]
 
-
-@dataclass(eq=False)
-class _Given:
-    values: Any
-    name: str
-
-
-def _columns(model: keras.Model, x: Any, y: Any, weight: Any) -> tuple[Any, Any, Any]:
-    """Nest the data as the model's inputs and outputs are, with a `Column` for each."""
-    declared = private.declared_inputs(model)
-    inputs, names = len(keras.tree.flatten(declared)), getattr(model, "output_names", None) or []
-    outputs = len(names)
-    returns_dict = bool(declared) and isinstance(getattr(model, "output", None), dict)
-
-    def split(values: Any, name: str, expected: int) -> Any:
-        if isinstance(values, dict):
-            return {key: split(value, f"{name}[{key!r}]", 1) for key, value in values.items()}
-        several = isinstance(values, tuple) and expected != 1
-        if several or (isinstance(values, list) and 1 < expected == len(values)):
-            return tuple(split(value, f"{name}[{i}]", 1) for i, value in enumerate(values))
-        return None if values is None else _Given(values, name)
-
-    def in_output_order(values: Any) -> Any:
-        by_name = isinstance(values, dict) and not returns_dict and values.keys() == set(names)
-        ordered = tuple(values[name] for name in names) if by_name else values
-        return ordered[0] if by_name and outputs == 1 else ordered
-
-    parts = (
-        split(x, "x", inputs),
-        split(in_output_order(y), "y", outputs),
-        split(in_output_order(weight), "sample_weight", outputs),
-    )
-    known = feature_names.recall(model)
-    features = {given: known.get(index, ()) for index, given in enumerate(nests.flatten(parts[0]))}
-    parts = nests.each(lambda g: Column(g.values, g.name, model.variable_dtype, features.get(g, ())), parts)
-    first, *others = nests.flatten(parts)
-    if declared and len(nests.flatten(parts[0])) != inputs:
-        raise ValueError(
-            f"The model has {inputs} inputs. Pass x as a tuple or dict with the records of each."
-        )
-    for column in others:
-        if len(column) != len(first):
-            raise ValueError(f"{column.name} has {len(column)} records, but {first.name} has {len(first)}.")
-    return parts
+    def one_pass(self, number: int, skip: int = 0) -> Iterator[Batch]:
+        specs = self.layout.specs
+        for records in self.plan(None if self._seed is None else np.random.default_rng([self._seed, number]))[
+            skip:
+        ]:
+            lengths = (
+                tuple(
+                    spec and c.shapes[records, 0].astype(np.int32)
+                    for c, spec in zip(columns, own, strict=True)
+                )
+                for columns, own in ((self._inputs, specs.lengths), (self._targets, specs.target_lengths))
+            )
+            yield Batch._make((*nests.each(operator.methodcaller("take", records), self._columns), *lengths))
 
 
-def _check_steps(column: Column, source: Column) -> None:
-    if column.spec.shape.rank < 2:
-        raise ValueError(
-            f"The model returns a value for each step, but {column.name} has one for each sequence. Give a "
-            "target for each step, or set return_sequences=False on the last recurrent layer."
-        )
-    wrong = np.flatnonzero(column.shapes[:, 0] != source.shapes[:, 0])
-    if wrong.size:
-        counts = column.shapes[wrong[0], 0], source.shapes[wrong[0], 0]
-        raise ValueError(
-            f"Record {wrong[0]} has {counts[0]} steps in {column.name} but {counts[1]} in {source.name}."
-        )
+class Batches(Data):
+    """A dataset, a generator, or another of Keras's sources of batches."""
+
+    def __init__(self, surveyor: Surveyor, source: Any, windowed: bool, shuffle: bool) -> None:
+        self._model, self.features, self._passes = surveyor.model, {}, 0
+        self._adapter = private.data_adapter(source, shuffle and isinstance(source, keras.utils.PyDataset))
+        self._dataset = source if isinstance(source, tf.data.Dataset) else self._adapter.get_tf_dataset()
+        given = self._parts(self._dataset.element_spec)
+        for spec in nests.flatten(given):
+            if not isinstance(spec, tf.TensorSpec | tf.RaggedTensorSpec):
+                raise ValueError(
+                    f"`Trainer` takes dense and ragged tensors, and the dataset yields a {spec}."
+                )
+        ragged = [isinstance(spec, tf.RaggedTensorSpec) for spec in nests.flatten(given[0])]
+        specs = nests.each(lambda spec: tf.TensorSpec([None, *spec.shape[1:]], spec.dtype), given)
+        is_ragged = [isinstance(spec, tf.RaggedTensorSpec) for spec in nests.flatten(given[1])]
+        survey = surveyor(specs[0], ragged, windowed, specs[2] is not None or any(is_ragged))
+        if any(ragged):
+            survey = surveyor.checked(survey, specs[0], ragged, self._sample)
+        if survey.unsafe and any(ragged):
+            raise ValueError(
+                f"Ragged batches cannot be padded, as {survey.unsafe}. Pass a list of sequences."
+            )
+        kinds = losses.kinds(self._model, specs[1], survey.output_specs)
+        self._lay_out(specs, survey, ragged, [kind in ("ctc", "whole") for kind in kinds])
+        self._sources = survey.outputs if len(survey.outputs) == len(kinds) else [None] * len(kinds)
+        self.batches = self._adapter.num_batches
+        self.is_endless = bool(self._dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
+
+    def _parts(self, element: Any) -> tuple[Any, ...]:
+        x, *others = keras.utils.unpack_x_y_sample_weight(element)
+        return x, *(in_output_order(self._model, part) for part in others)
+
+    def _sample(self) -> list[list[np.ndarray]]:
+        inputs = nests.flatten(self._parts(next(iter(self._dataset), ((),)))[0])
+        rows = range(min(inputs[0].shape[0], 3) if inputs else 0)
+        return [[_dense(x[row]).numpy() for x in inputs] for row in rows]
+
+    def one_pass(self, number: int, skip: int = 0) -> Iterator[Batch]:
+        for _ in range(number - self._passes):  # a dataset that reshuffles itself counts its passes
+            next(iter(self._dataset), None)
+        self._passes, specs = number + 1, self.layout.specs
+        for element in itertools.islice(self._dataset, skip, None):
+            inputs, targets, _ = map(nests.flatten, parts := self._parts(element))
+            for y, source, is_whole in zip(targets, self._sources, self.layout.whole, strict=True):
+                if source and self._padded[source.input] and not is_whole:
+                    steps = resized(_lengths(inputs[source.input]), source.resizes)
+                    if (
+                        y.shape.rank < 2
+                        or (
+                            _lengths(y) != steps if isinstance(y, tf.RaggedTensor) else _lengths(y) < steps
+                        ).any()
+                    ):
+                        raise ValueError(
+                            f"A batch's targets must have {steps} steps, as the model's outputs do."
+                        )
+            lengths = (
+                tuple(spec and _lengths(x) for x, spec in zip(tensors, own, strict=True))
+                for tensors, own in ((inputs, specs.lengths), (targets, specs.target_lengths))
+            )
+            yield Batch._make((*nests.each(_dense, parts), *lengths))
+
+    def on_epoch_begin(self) -> None:
+        self._adapter.on_epoch_begin()
+
+    def on_epoch_end(self) -> None:
+        self._adapter.on_epoch_end()
+
+
+def _dense(x: Any) -> tf.Tensor:
+    return x.to_tensor() if isinstance(x, tf.RaggedTensor) else x
+
+
+def _lengths(x: Any) -> np.ndarray:
+    is_ragged = isinstance(x, tf.RaggedTensor)
+    return np.asarray(x.row_lengths() if is_ragged else [x.shape[1]] * x.shape[0], np.int32)

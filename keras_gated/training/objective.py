@@ -1,6 +1,7 @@
 """Runs the model on a batch and pairs outputs with targets, leaving the padding out of both."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -8,12 +9,15 @@ import tensorflow as tf
 
 from keras_gated import nests, private_tf
 from keras_gated.layers.rnn import step_mask
+from keras_gated.loop import masks
+from keras_gated.padding import steps as rows
+from keras_gated.padding.carry import Carry
+from keras_gated.padding.labels import Clock
+from keras_gated.padding.padded import PaddedCall
+from keras_gated.padding.stand_ins import stateless
 from keras_gated.tensors import Tensors, dimensions
-from keras_gated.timeline.carry import Carry
-from keras_gated.timeline.labels import Clock
-from keras_gated.timeline.padded import PaddedCall, without_padding
-from keras_gated.timeline.stand_ins import stateless
-from keras_gated.training.data import Batch
+from keras_gated.training import losses
+from keras_gated.training.data import Batch, Layout
 
 
 class Window(NamedTuple):
@@ -24,78 +28,159 @@ class Window(NamedTuple):
     carried: Tensors
 
 
-class Scored(NamedTuple):
-    """The arguments of Keras's losses and metrics.
-
-    Where some steps of an output do not count, its batch and time axes become one axis of those that do.
+class Pair(NamedTuple):
+    """An output, its target and its weight.
 
     Attributes:
-        counts: For each output, how many rows or steps are scored.
+        keep: Which rows or steps count, or None if all do.
+        lengths, target_lengths: For a loss over whole sequences, those of the rows.
+    """
+
+    target: Any
+    output: Any
+    weight: Any
+    keep: Any = None
+    lengths: Any = None
+    target_lengths: Any = None
+
+    def selected(self) -> "Pair":
+        """Where some rows or steps do not count, those that do, along one axis."""
+        if self.keep is None:
+            return self
+        places = tf.where(self.keep)
+        target, chosen, weight = nests.each(functools.partial(tf.gather_nd, indices=places), self[:3])
+        return Pair(target, private_tf.with_logits_of(self.output, chosen, places), weight)
+
+    def row(self, index: tf.Tensor) -> "Pair":
+        """One row, selected, and if it is a whole sequence, trimmed."""
+        own = nests.each(lambda x: x[index : index + 1], self)
+        target = own.target if own.target_lengths is None else own.target[:, : own.target_lengths[0]]
+        output = own.output if own.lengths is None else own.output[:, : own.lengths[0]]
+        return own._replace(target=target, output=output).selected()
+
+
+class Scored(NamedTuple):
+    """What a model made of a batch.
+
+    Attributes:
+        pairs: One for each flat output. None if only the loss knows how outputs and targets pair up.
+        counts: For each of those, how many rows or steps are scored.
         carried: The state for the next window.
     """
 
-    x: Any
-    y: Any
+    batch: Batch
     y_pred: Any
-    weight: Any
+    pairs: list[Pair] | None
     counts: list[tf.Tensor]
     carried: Tensors
 
+    def arguments(self, pairs: list[Pair] | None) -> tuple[Any, Any, Any, Any]:
+        """Those of Keras's `compute_loss` and `compute_metrics`, from pairs that were selected."""
+        if pairs is None:
+            return self.batch.x, self.batch.y, self.y_pred, self.batch.weight
+        y, y_pred, weight = (
+            keras.tree.pack_sequence_as(self.y_pred, [p[i] for p in pairs]) for i in range(3)
+        )
+        return self.batch.x, y, y_pred, None if self.batch.weight is None else weight
 
-def run(
-    model: keras.Model, batch: Batch, timed: tuple[bool, ...], window: Window | None, training: bool
-) -> Scored:
-    """Call the model on a batch, or on one window of it."""
-    inputs, clocks, ends = tf.nest.flatten(batch.x), [], []
-    steps = slice(None) if window is None else slice(window.start, window.start + window.size)
-    for index, (is_time, lengths) in enumerate(zip(timed, batch.lengths, strict=True)):
+
+def call_model(
+    model: keras.Model,
+    batch: Batch,
+    layout: Layout,
+    window: Window | None,
+    training: bool,
+    afresh: bool = False,
+) -> tuple[PaddedCall, Any, Any]:
+    """Call the model on a batch, or on one window of it. Return the call, its inputs and its outputs."""
+    inputs, clocks = tf.nest.flatten(batch.x), []
+    for index, (is_time, lengths) in enumerate(zip(layout.timed, batch.lengths, strict=True)):
         if is_time and window is not None:
-            rows, total = dimensions(inputs[index])[:2]
-            ends.append((tf.fill([rows], total) if lengths is None else lengths) - window.start)
-            lengths = None if lengths is None else tf.clip_by_value(ends[-1], 0, window.size)
-            inputs[index] = inputs[index][:, steps]
+            lengths = None if lengths is None else tf.clip_by_value(lengths - window.start, 0, window.size)
+            inputs[index] = inputs[index][:, window.start : window.start + window.size]
         clocks.append(Clock(lengths) if is_time else None)
     x = tf.nest.pack_sequence_as(batch.x, inputs)
     # Batches of whole sequences have nothing to do with one another, whatever a layer's `stateful` says.
-    separate = window is not None or bool(nests.flatten(batch.lengths))
-    call = PaddedCall(model, None if window is None else Carry(window.carried), *[stateless] * separate)
-    y_pred = call(x, clocks, training)
-    carried = call.carry.values if call.carry else []
+    afresh = afresh or window is not None or layout.is_ragged
+    call = PaddedCall(model, None if window is None else Carry(window.carried), *[stateless] * afresh)
+    return call, x, call(x, clocks, training)
 
+
+def run(
+    model: keras.Model,
+    batch: Batch,
+    layout: Layout,
+    window: Window | None,
+    training: bool,
+    class_weight: Mapping[int, float] | None,
+) -> Scored:
+    call, x, y_pred = call_model(model, batch, layout, window, training)
+    carried, size = call.carry.values if call.carry else [], tf.shape(nests.flatten(x)[0])[0]
+    if class_weight:
+        batch = batch._replace(weight=_by_class(class_weight, batch.y, y_pred))
     outputs, targets, weights = (keras.tree.flatten(part) for part in (y_pred, batch.y, batch.weight))
-    if batch.y is None or len(targets) != len(outputs):  # the loss alone knows how they pair up
-        return Scored(x, batch.y, y_pred, batch.weight, [tf.shape(inputs[0])[0]], carried)
+    if batch.y is None or len(nests.flatten(targets)) != len(outputs):
+        return Scored(batch._replace(x=x), y_pred, None, [], carried)
     weights = weights * len(outputs) if len(weights) == 1 else weights
-    kept = []
-    for output, target, weight in zip(outputs, targets, weights, strict=True):
-        clock, mask = call.clock_of(output), call.mask_of(output)
-        if clock is not None:
-            target = target[:, steps]
-            if weight is not None:
-                weight = weight[:, steps] if weight.shape.rank > 1 else _for_each_step(weight, output)
-        stepwise = clock is not None or (mask is not None and mask.shape.rank > 1 and target.shape.rank > 1)
-        if stepwise:
-            keep = without_padding(step_mask(mask), clock and clock.lengths, output)
-        elif window is not None:  # a sequence is scored in the window where it ends
-            remaining = tf.reduce_max(ends, axis=0)
-            keep = (remaining > 0) & (remaining <= window.size)
-        else:
-            keep = None
-        if keep is None:
-            count = tf.reduce_prod(tf.shape(output)[: 1 + stepwise]) if output.shape.rank else tf.constant(1)
-            kept.append((target, output, weight, count))
+    found = losses.of_outputs(model, keras.tree.pack_sequence_as(y_pred, targets), y_pred)
+    with_ctc = [id(output) for loss, output in found if losses.is_ctc(loss)]
+    part = slice(None) if window is None else slice(window.start, window.start + window.size)
+    pairs, counts = [], []
+    for index, (output, target, weight) in enumerate(zip(outputs, targets, weights, strict=True)):
+        clock, mask = call.clock_of(output), step_mask(call.mask_of(output))
+        if layout.whole[index] or id(output) in with_ctc:
+            if window is not None:
+                raise ValueError(
+                    "A loss over whole sequences cannot be cut into windows. Train without `window`."
+                )
+            pairs.append(_whole(target, output, weight, clock, mask, batch.target_lengths[index]))
+            counts.append(size)
             continue
-        places = tf.where(keep)
-        target, chosen, weight = nests.each(
-            functools.partial(tf.gather_nd, indices=places), (target, output, weight)
-        )
-        kept.append((target, private_tf.with_logits_of(output, chosen, places), weight, tf.shape(places)[0]))
-    targets, outputs, weights, counts = map(list, zip(*kept, strict=True))
-    y, y_pred, weight = (keras.tree.pack_sequence_as(y_pred, part) for part in (targets, outputs, weights))
-    return Scored(x, y, y_pred, None if batch.weight is None else weight, counts, carried)
+        if clock is not None:
+            target = target[:, part]
+            if weight is not None:
+                weight = weight[:, part] if weight.shape.rank > 1 else _for_each_step(weight, output)
+        stepwise = clock is not None or (mask is not None and mask.shape.rank > 1 and target.shape.rank > 1)
+        keep = rows.without_padding(mask, clock and clock.lengths, output) if stepwise else None
+        if stepwise and keep is not None and weight is not None and weight.shape.rank == 1:
+            weight = _for_each_step(weight, output)
+        if window is not None and not stepwise:  # a sequence is scored in the window where it ends
+            inputs = zip(nests.flatten(batch.x), batch.lengths, layout.timed, strict=True)
+            ends = [rows.lengths_of(Clock(lengths), x) for x, lengths, is_time in inputs if is_time]
+            remaining = tf.reduce_max(ends, axis=0) - window.start
+            keep = (remaining > 0) & (remaining <= window.size)
+        pairs.append(Pair(target, output, weight, keep))
+        every = tf.reduce_prod(tf.shape(output)[: 1 + (stepwise or output.shape[1:2].as_list() == [None])])
+        counts.append(every if keep is None else tf.reduce_sum(tf.cast(keep, tf.int32)))
+    return Scored(batch._replace(x=x), y_pred, pairs, counts, carried)
+
+
+def _whole(
+    target: Any, output: Any, weight: Any, clock: Clock | None, mask: Any, target_lengths: Any
+) -> Pair:
+    """Masked steps are moved behind the others, as padding."""
+    lengths = rows.lengths_of(clock or Clock(None), output)
+    if mask is not None:
+        order, counts = masks.packing(rows.without_padding(mask, lengths, output))
+        output, lengths = rows.take_steps(output, order), counts[:, -1]
+    return Pair(target, output, weight, None, lengths, target_lengths)
 
 
 def _for_each_step(weight: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
     """Spread each row's weight over the axes that a loss leaves."""
     shape = dimensions(output)[: max(2, output.shape.rank - 1)]
     return tf.broadcast_to(tf.reshape(weight, [-1] + [1] * (len(shape) - 1)), shape)
+
+
+def _by_class(class_weight: Mapping[int, float], y: Any, y_pred: Any) -> tf.Tensor:
+    """The weight of each row's or step's class. One that is not listed has 1."""
+    if len(nests.flatten(y)) != 1 or len(keras.tree.flatten(y_pred)) != 1:
+        raise ValueError("`class_weight` needs a model with one output and its targets. Use `sample_weight`.")
+    (y,), (output,) = nests.flatten(y), keras.tree.flatten(y_pred)
+    if y.shape.rank == output.shape.rank > 1 and y.shape[-1] is not None:
+        y = y[..., 0] if y.shape[-1] == 1 else tf.argmax(y, -1)
+    classes = tf.cast(tf.round(tf.cast(y, tf.float32)), tf.int32)
+    table = tf.constant(
+        [float(class_weight.get(own, 1)) for own in range(min(class_weight) - 1, max(class_weight) + 2)]
+    )
+    return tf.gather(table, tf.clip_by_value(classes - (min(class_weight) - 1), 0, table.shape[0] - 1))

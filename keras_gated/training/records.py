@@ -38,7 +38,7 @@ class Column:
                 own, usual = self._rows[odd].shape, self._rows[0].shape
                 raise ValueError(f"Record {odd} of {name} has the shape {own}, but record 0 has {usual}.")
             shapes = np.array([row.shape for row in self._rows], int)
-            dtype = np.result_type(*{row.dtype for row in self._rows} or [float])
+            dtype = np.result_type(*{row.dtype for row in self._rows if row.size} or [float])
         if not len(shapes):
             raise ValueError(f"{name} has no records.")
         if dtype.kind not in "biuf":
@@ -46,8 +46,6 @@ class Column:
                 f"{name} must hold numbers, but has the type {dtype}. Encode text as integers first."
             )
         self.shapes = np.asarray(shapes)
-        if not self.shapes.all():
-            raise ValueError(f"Record {np.argmin(self.shapes.all(axis=1))} of {name} is empty. Remove it.")
         self.dtype = np.dtype(floats) if dtype.kind == "f" else dtype
         sizes = [int(axis[0]) if (axis == axis[0]).all() else None for axis in self.shapes.T]
         self.spec = tf.TensorSpec([None, *sizes], self.dtype)
@@ -59,6 +57,13 @@ class Column:
     def is_ragged(self) -> bool:
         """Whether the records differ in their number of steps."""
         return bool(self.spec.shape[1:2].as_list() == [None])
+
+    def require_values(self) -> None:
+        """Raise ValueError if a record is empty, as only CTC's labels may be."""
+        if not self.shapes.all():
+            raise ValueError(
+                f"Record {np.argmin(self.shapes.all(axis=1))} of {self.name} is empty. Remove it."
+            )
 
     def take(self, records: np.ndarray) -> np.ndarray:
         """A batch, padded at the end with zeros."""

@@ -1,15 +1,24 @@
 """One compiled step of training or evaluation, on every replica of a `tf.distribute` strategy."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from keras_gated import nests, private, private_tf
+from keras_gated import nests, private
 from keras_gated.tensors import Tensors
 from keras_gated.training import objective
 from keras_gated.training.data import Batch, Layout
 from keras_gated.training.objective import Scored, Window
+from keras_gated.training.scoring import Scoring
+
+
+class Means(NamedTuple):
+    """The trainer's own metrics: the gradient's norm, and the part of the loss that belongs to no output."""
+
+    norm: keras.Metric
+    added: keras.Metric
 
 
 class Step:
@@ -20,22 +29,31 @@ class Step:
     Args:
         model: A compiled model.
         layout: The form of the batches.
+        means: Where to log.
         window: The number of steps to run at a time, or None for all.
-        norm: Where to log the gradient's norm. None makes this a step of evaluation.
+        training: Whether to update the weights.
+        class_weight: As in `fit`.
     """
 
     def __init__(
-        self, model: keras.Model, layout: Layout, window: int | None, norm: keras.Metric | None
+        self,
+        model: keras.Model,
+        layout: Layout,
+        means: Means,
+        window: int | None,
+        training: bool,
+        class_weight: Mapping[int, float] | None,
     ) -> None:
-        self.model, self.layout, self.window, self.norm = model, layout, window, norm
-        self.strategy = model.distribute_strategy
-        self._loss = next(metric for metric in model.metrics if metric.name == "loss")
+        self.model, self.layout, self.window = model, layout, window
+        self.strategy, self.norm = model.distribute_strategy, means.norm if training else None
+        self._class_weight = class_weight
+        self._scoring = Scoring(model, means.added, layout.is_ragged or window is not None)
         self._form = (layout.specs, tf.TensorSpec((), tf.int32), layout.carried)
         specs = nests.flatten(self._form)
         with self.strategy.scope():
             if self.strategy.num_replicas_in_sync > 1:  # metrics cannot make their variables inside a replica
                 tf.function(self._build_metrics, autograph=False).get_concrete_function(*specs)
-            if norm is not None and not model.optimizer.built:
+            if training and not model.optimizer.built:
                 model.optimizer.build(model.trainable_weights)
             self._run = tf.function(self._step, autograph=False).get_concrete_function(*specs)
 
@@ -53,22 +71,24 @@ class Step:
             logs, finite, carried = self._run(*tensors, tf.constant(start), *carried)
             loss_is_finite, gradient_is_finite = finite.numpy()
             if not (loss_is_finite and gradient_is_finite):
-                return {}, "gradient" if loss_is_finite else "loss"
-        return {
-            name: value.numpy().item() if value.shape == () else value.numpy() for name, value in logs.items()
-        }, ""
+                return _numbers(logs), "gradient" if loss_is_finite else "loss"
+        return _numbers(logs), ""
+
+    def logs(self) -> dict[str, Any]:
+        """The logs as they stand."""
+        return _numbers(self._logs())
+
+    def _logs(self) -> dict[str, Any]:
+        return self._scoring.logs() | ({} if self.norm is None else {self.norm.name: self.norm.result()})
 
     def _score(self, batch: Batch, start: tf.Tensor, carried: Tensors) -> Scored:
         window = Window(start, self.window, carried) if self.window else None
-        return objective.run(self.model, batch, self.layout.timed, window, training=self.norm is not None)
-
-    def _compute_loss(self, scored: Scored, weight: Any) -> tf.Tensor:
-        training = self.norm is not None
-        return private.compute_loss(self.model, scored.x, scored.y, scored.y_pred, weight, training)
+        return objective.run(
+            self.model, batch, self.layout, window, self.norm is not None, self._class_weight
+        )
 
     def _build_metrics(self, *flat: tf.Tensor) -> None:
-        scored = self._score(*nests.pack(self._form, flat))
-        private_tf.build_metrics(self.model, scored.y, scored.y_pred)
+        self._scoring.build(self._score(*nests.pack(self._form, flat)))
 
     def _step(self, *flat: tf.Tensor) -> Any:
         strategy, model = self.strategy, self.model
@@ -97,10 +117,7 @@ class Step:
                 strategy.run(self._apply, (gradients,))
 
             tf.cond(tf.reduce_all(finite) & (count > 0), apply, restore)
-        logs = model.get_metrics_result() | (
-            {} if self.norm is None else {self.norm.name: self.norm.result()}
-        )
-        return logs, finite, [strategy.gather(value, 0) for value in carried]
+        return self._logs(), finite, [strategy.gather(value, 0) for value in carried]
 
     def _replica(self, batch: Batch, start: tf.Tensor, carried: Tensors) -> Any:
         model, context = self.model, tf.distribute.get_replica_context()
@@ -112,20 +129,13 @@ class Step:
         variables = [] if self.norm is None else model.trainable_weights
         with tf.GradientTape(watch_accessed_variables=bool(variables)) as tape:
             scored = self._score(batch, start, carried)
-            counts = tf.cast(tf.stack(scored.counts), tf.float32)
-            all_counts = context.all_reduce("sum", counts)
-            shares = tf.math.divide_no_nan(counts * replicas, all_counts)
-            loss = self._compute_loss(
-                scored, scored.weight if replicas == 1 else self._shared(scored, shares)
-            )
+            loss, count = self._scoring.update(scored, self.norm is not None)
             scaled = model.optimizer.scale_loss(loss) if variables else loss
         gradients = (
             [_summed(g, dense=replicas > 1) for g in tape.gradient(scaled, variables)] if variables else []
         )
-        found = nests.flatten(gradients)
+        loss, found = tf.reduce_sum(loss), nests.flatten(gradients)
         loss, *found = context.all_reduce("sum", [loss, *found]) if replicas > 1 else [loss, *found]
-        self._loss.update_state(loss, sample_weight=counts[0])
-        model.compute_metrics(scored.x, scored.y, scored.y_pred, scored.weight)
         norm = tf.constant(0.0)
         if self.norm is not None:
             if not found:
@@ -135,21 +145,9 @@ class Step:
             norm = tf.cast(
                 tf.linalg.global_norm(found) / model.optimizer.scale_loss(tf.ones_like(loss)), tf.float32
             )
-            usable = tf.math.is_finite(norm) & (all_counts[0] > 0)
+            usable = tf.math.is_finite(norm) & (count > 0)
             self.norm.update_state(tf.where(usable, norm, 0.0), sample_weight=tf.cast(usable, tf.float32))
-        return (loss, norm, tf.reduce_sum(all_counts)), nests.pack(gradients, found), scored.carried
-
-    def _shared(self, scored: Scored, shares: tf.Tensor) -> Any:
-        """Sample weights that turn Keras's average of the replicas' means into the mean over the batch."""
-        outputs = len(scored.counts)
-        losses = keras.tree.flatten(self.model.loss)
-        weights = [None] * outputs if scored.weight is None else keras.tree.flatten(scored.weight)
-        result = []
-        for index, weight in enumerate(weights):
-            reduction = getattr(losses[index % len(losses)], "reduction", "mean")
-            share = 1.0 if reduction == "sum" else shares[index % outputs]
-            result.append(share * (1.0 if weight is None else tf.cast(weight, tf.float32)))
-        return result[0] if len(result) == 1 else keras.tree.pack_sequence_as(scored.y_pred, result)
+        return (loss, norm, count), nests.pack(gradients, found), scored.carried
 
     def _apply(self, gradients: Any) -> None:
         context = tf.distribute.get_replica_context()
@@ -158,6 +156,12 @@ class Step:
             first = tf.equal(context.replica_id_in_sync_group, 0)
             gradients = nests.each(lambda g: g * tf.cast(first, g.dtype), gradients)
         self.model.optimizer.apply(gradients, self.model.trainable_weights)
+
+
+def _numbers(logs: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value.numpy().item() if value.shape == () else value.numpy() for name, value in logs.items()
+    }
 
 
 def _summed(gradient: Any, dense: bool) -> Any:

@@ -1,30 +1,45 @@
 """What the trainer must know of a model before it can batch the data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_gated import nests
-from keras_gated.timeline.carry import Carry
-from keras_gated.timeline.labels import Clock
-from keras_gated.timeline.padded import PaddedCall
-from keras_gated.timeline.rehearsal import inputs_read, rehearse
+from keras_gated.padding.carry import Carry
+from keras_gated.padding.labels import Clock
+from keras_gated.padding.padded import PaddedCall
+from keras_gated.padding.rehearsal import inputs_read, rehearse
+from keras_gated.training.check import padding_fault
+from serving.signature import Resize
+
+
+class Source(NamedTuple):
+    """The first flat input whose steps a tensor has, and what layers made of their number."""
+
+    input: int
+    resizes: tuple[Resize, ...]
 
 
 class Survey(NamedTuple):
-    """How a model treats inputs of one form.
+    """How a model treats inputs of one form. All but `timed` are empty if no steps matter.
 
     Attributes:
         timed: For each flat input, whether its axis 1 is time.
-        sources: For each flat input and then each output, the first input whose steps it shares.
+        inputs, outputs: The source of each flat one that has steps.
+        output_specs: Nested as the outputs are.
+        min_steps: For each flat input, the fewest steps that it may have.
         unsafe: Why padding could change a result. Empty if it cannot.
         carried: The specs of the state that passes between windows.
     """
 
     timed: tuple[bool, ...]
-    sources: Sequence[int | None] = ()
+    inputs: Sequence[Source | None] = ()
+    outputs: Sequence[Source | None] = ()
+    output_specs: Any = None
+    min_steps: Sequence[int] = ()
     unsafe: str = ""
     carried: tuple[tf.TensorSpec, ...] = ()
 
@@ -35,29 +50,52 @@ class Surveyor:
     def __init__(self, model: keras.Model) -> None:
         self.model = model
         self._known: dict[str, Survey] = {}
+        self._faults: dict[str, str] = {}
 
-    def __call__(self, specs: Any, ragged: Sequence[bool], windowed: bool, weighted: bool) -> Survey:
-        key = repr((specs, ragged, windowed, weighted))
+    def __call__(self, specs: Any, ragged: Sequence[bool], windowed: bool, by_step: bool) -> Survey:
+        """With `by_step`, the steps matter even where all sequences have as many."""
+        key = repr((specs, ragged, windowed, by_step))
         if key not in self._known:
-            self._known[key] = self._survey(specs, tuple(ragged), windowed, weighted)
+            self._known[key] = self._survey(specs, tuple(ragged), windowed, by_step)
         return self._known[key]
 
-    def _survey(self, specs: Any, timed: tuple[bool, ...], windowed: bool, weighted: bool) -> Survey:
+    def checked(
+        self, survey: Survey, specs: Any, ragged: Sequence[bool], sample: Callable[[], list[list[np.ndarray]]]
+    ) -> Survey:
+        """The survey, with whatever a trial on some records finds that padding changes."""
+        key = repr((specs, ragged))
+        if key not in self._faults and not survey.unsafe:
+            self._faults[key] = padding_fault(self.model, specs, ragged, sample())
+        return survey._replace(unsafe=survey.unsafe or self._faults[key])
+
+    def _survey(self, specs: Any, timed: tuple[bool, ...], windowed: bool, by_step: bool) -> Survey:
         model = self.model
         if not model.built:
             tf.function(model, autograph=False).get_concrete_function(specs)
-        if windowed or weighted:  # then the steps matter even where all sequences have as many
+        if windowed or (by_step and not all(timed)):
             read, _ = inputs_read(lambda: PaddedCall(model), specs)
             timed = tuple(a or b for a, b in zip(timed, read, strict=True))
-        if not (windowed or any(timed)):
+        if not (windowed or by_step or any(timed)):
             return Survey(timed)
         carry = Carry() if windowed else None
         clocks = [Clock(None) if is_time else None for is_time in timed]
         call, inputs, outputs = rehearse(lambda: PaddedCall(model, carry), specs, clocks, training=True)
-        if carry is not None and (call.looks_ahead or call.unsafe or not carry.slots):
-            cause = call.looks_ahead or call.unsafe or "no recurrent layer reads the inputs' steps"
-            raise ValueError(f"Sequences cannot be cut into windows, as {cause}. Train without `window`.")
         roots = [clock and clock.root for clock in clocks]
-        found = [call.clock_of(tensor) for tensor in (*inputs, *keras.tree.flatten(outputs))]
-        sources = [None if clock is None else roots.index(clock) for clock in found]
-        return Survey(timed, sources, call.unsafe, tuple(nests.specs(carry.values)) if carry else ())
+        own, found = (
+            [
+                Source(roots.index(clock.source), clock.resizes) if clock else None
+                for clock in map(call.clock_of, tensors)
+            ]
+            for tensors in (inputs, keras.tree.flatten(outputs))
+        )
+        if carry is not None:
+            is_resized = any(source and source.resizes for source in found)
+            cause = (
+                call.looks_ahead or call.unsafe or "the outputs have other steps than the inputs" * is_resized
+            )
+            if cause or not carry.slots:
+                cause = cause or "no recurrent layer reads the inputs' steps"
+                raise ValueError(f"Sequences cannot be cut into windows, as {cause}. Train without `window`.")
+        least = [call.min_steps(clock) if clock else 0 for clock in clocks]
+        carried = tuple(nests.specs(carry.values)) if carry else ()
+        return Survey(timed, own, found, nests.specs(outputs), least, call.unsafe, carried)

@@ -1,19 +1,22 @@
-"""`Trainer`: epochs, callbacks and validation around a compiled `tf.GradientTape` step."""
+"""`Trainer`: Keras's own loop, around a compiled `tf.GradientTape` step on padded batches."""
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_gated import arguments, feature_names
-from keras_gated.training.checkpoint import Checkpoint, Progress
-from keras_gated.training.data import Data
-from keras_gated.training.step import Step
+from keras_gated.training.checkpoint import Checkpoint
+from keras_gated.training.data import Data, Records, load
+from keras_gated.training.keras_loop import Driver, Feed, Hooks
+from keras_gated.training.prediction import compile_prediction
+from keras_gated.training.step import Means, Step
 from keras_gated.training.survey import Surveyor
+
+_ALL = slice(0, 1)
 
 
 class Trainer:
@@ -40,173 +43,216 @@ class Trainer:
                 or any(given is not None for given in (optimizer, loss, metrics))
             ):
                 model.compile(optimizer=optimizer or "adam", loss=loss, metrics=metrics, **options)
-            self._norm = keras.metrics.Mean(name="gradient_norm")
+            self._means = Means(
+                keras.metrics.Mean(name="gradient_norm"), keras.metrics.Mean(name="added_loss")
+            )
         self._survey = Surveyor(model)
-        self._steps: dict[str, Step] = {}
+        self._steps: dict[str, Any] = {}
 
     def fit(
         self,
         x: Any,
         y: Any = None,
-        *,
-        sample_weight: Any = None,
+        batch_size: int | None = 32,
         epochs: int = 1,
-        batch_size: int = 32,
+        verbose: int | str = "auto",
+        callbacks: Sequence[keras.callbacks.Callback] | None = None,
+        validation_split: float = 0.0,
         validation_data: Any = None,
-        callbacks: Sequence[keras.callbacks.Callback] = (),
-        window: int | None = None,
         shuffle: bool = True,
-        seed: int = 0,
+        class_weight: Mapping[int, float] | None = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
         steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: int | list[int] = 1,
+        *,
+        window: int | None = None,
+        seed: int = 0,
         checkpoint: str | os.PathLike[str] | None = None,
         checkpoint_every: int | None = None,
-        verbose: int | str = "auto",
     ) -> keras.callbacks.History:
-        """Train the model, and return the history of the logs.
+        """Train the model, and return the history of the logs. Arguments not listed are `keras.Model.fit`'s.
 
         Args:
             x: A list of arrays of any lengths, an array, or for several inputs a tuple or dict of those.
-                Or a `tf.data.Dataset` of batches `(x, y)` or `(x, y, sample_weight)`, which may be ragged.
                 DataFrames, with a row a step, are matched by their columns' names, which an export stores.
-            y: A target for each sequence or each step, in the same forms.
-            sample_weight: A weight for each sequence or each step.
-            epochs: The epoch to stop after, counting those in `checkpoint`.
+                Or batches `(x, y)` or `(x, y, sample_weight)` from a `PyDataset`, a generator or a
+                `tf.data.Dataset`, which may be ragged.
+            y: A target for each sequence or each step, or for CTC its labels, in the same forms.
             batch_size: The most sequences in a batch, over all replicas.
-            validation_data: `(x, y)`, `(x, y, sample_weight)` or a dataset, scored after each epoch.
-            callbacks: Keras callbacks.
+            epochs: The epoch to stop after, counting those in `checkpoint`.
+            class_weight: The weight of each class, which applies to each step if the targets have steps.
+            sample_weight: A weight for each sequence or each step.
             window: Truncate backpropagation: update the weights after every `window` steps. State passes
                 from window to window, and each sequence starts afresh.
-            shuffle: Whether to shuffle the sequences for each epoch. A dataset keeps its own order.
             seed: Fixes the order of the sequences.
-            steps_per_epoch: The most batches in an epoch. An endless dataset needs it.
             checkpoint: A file that is written after each epoch. If it exists, the run resumes from it.
             checkpoint_every: Also write it after this many batches.
-            verbose: As in `keras.Model.fit`.
 
         Raises:
             FloatingPointError: If a loss or gradient is not finite. The weights are those from before.
         """
-        model = self.model
+        self._refuse("train_step")
         for name, value in (("steps_per_epoch", steps_per_epoch), ("checkpoint_every", checkpoint_every)):
             arguments.count(name, 1 if value is None else value)
-        data, step = self._prepare((x, y, sample_weight), batch_size, window, training=True)
-        feature_names.remember(model, data.features)
+        split = 1 - arguments.rate("validation_split", validation_split or 0) * (validation_data is None)
+        parts, size = (x, y, sample_weight), 32 if batch_size is None else batch_size
+        data = self._load(parts, size, window, seed if shuffle else None, slice(0, split))
+        if class_weight and data.layout.specs.weight is not None:
+            raise ValueError("Give `class_weight` or sample weights, not both.")
         if data.is_endless and steps_per_epoch is None:
             raise ValueError("The dataset never ends. Pass `steps_per_epoch`.")
-        held_out = (
-            None
-            if validation_data is None
-            else self._prepare(keras.utils.unpack_x_y_sample_weight(validation_data), batch_size, window)
-        )
-        steps = min(filter(None, (steps_per_epoch, data.batches)), default=None)
-        callbacks = list(callbacks or ())
-        hooks = keras.callbacks.CallbackList(
-            list(callbacks),
-            add_history=True,
-            add_progbar=verbose != 0,
-            model=model,
-            verbose=verbose,
-            epochs=epochs,
-            steps=steps,
-        )
-        model.stop_training = False
-        hooks.on_train_begin()
-        store, progress = None, Progress()
+        classes = {int(own): weight for own, weight in class_weight.items()} if class_weight else None
+        feed, held_out = Feed(data, self._step(data, window, True, classes), steps_per_epoch), None
+        feature_names.remember(self.model, data.features)
+        if validation_data is not None or split < 1:
+            parts = parts if split < 1 else keras.utils.unpack_x_y_sample_weight(validation_data)
+            share = slice(split, 1) if split < 1 else _ALL
+            held_out = (
+                self._held_out(parts, validation_batch_size or size, window, validation_steps, share),
+            )
+
+        callbacks = keras.tree.flatten(getattr(callbacks, "callbacks", callbacks) or [])
+        steps = steps_per_epoch or data.batches
+        hooks = Hooks(callbacks, True, verbose != 0, self.model, verbose=verbose, epochs=epochs, steps=steps)
+        hooks.feed, hooks.every = feed, checkpoint_every
         if checkpoint is not None:
             settings = {
                 "records": data.records,
-                "batch_size": batch_size,
+                "batch_size": size,
                 "window": window,
                 "seed": seed,
                 "shuffle": shuffle,
             }
-            store = Checkpoint(Path(checkpoint), model, [self._norm], callbacks, settings)
-            progress = store.load()
-            model.history.history, model.history.epoch = progress.history, list(range(progress.epoch))
-            data.pass_over(0 if data.is_endless else progress.epoch)
-
-        logs: dict[str, Any] = {}
-        endless = (
-            data.epoch(None, progress.epoch * (steps or 0) + progress.batch) if data.is_endless else None
+            endless_steps = (steps_per_epoch or 0) * data.is_endless
+            hooks.store = Checkpoint(
+                Path(checkpoint), self.model, self._means, callbacks, settings, endless_steps
+            )
+        return Driver(self.model, self._reset_metrics, hooks).fit(
+            feed,
+            epochs=epochs,
+            callbacks=hooks,
+            validation_data=held_out,
+            initial_epoch=initial_epoch,
+            steps_per_epoch=steps_per_epoch,
+            validation_steps=validation_steps,
+            validation_freq=validation_freq,
         )
-        while progress.epoch < epochs and not progress.stopped:
-            epoch, first = progress.epoch, progress.batch
-            if first == 0:
-                self._reset_metrics()
-            rate = model.optimizer.learning_rate.numpy()
-            hooks.on_epoch_begin(epoch)
-            if (
-                first and model.optimizer.learning_rate.numpy() != rate
-            ):  # a scheduler has had its turn already
-                model.optimizer.learning_rate = rate
-            batches = endless or data.epoch(np.random.default_rng([seed, epoch]) if shuffle else None, first)
-            for index, batch in enumerate(itertools.islice(batches, steps and steps - first), first):
-                hooks.on_train_batch_begin(index)
-                logs, problem = step(batch)
-                if problem:
-                    raise FloatingPointError(
-                        f"Training stopped at batch {index + 1} of epoch {epoch + 1}: the {problem} is not "
-                        "finite. The weights are those from before that update. Look for NaN or infinity in "
-                        "the data, lower the learning rate, or give the optimizer a `global_clipnorm`."
-                    )
-                hooks.on_train_batch_end(index, logs)
-                progress.batch = index + 1
-                if model.stop_training:
-                    break
-                if store and checkpoint_every and progress.batch % checkpoint_every == 0:
-                    store.save(progress)
-            if not progress.batch:
-                raise ValueError("The dataset yielded no batches.")
-            logs = model.get_metrics_result() | {self._norm.name: float(self._norm.result())}
-            if held_out:
-                logs |= {f"val_{name}": value for name, value in self._evaluate(*held_out, hooks).items()}
-            hooks.on_epoch_end(epoch, logs)
-            progress = Progress(epoch + 1, 0, model.stop_training, model.history.history)
-            if store:
-                store.save(progress)
-        if getattr(model.optimizer, "use_ema", False):
-            model.optimizer.finalize_variable_values(model.trainable_weights)
-        hooks.on_train_end(logs)
-        return model.history
 
     def evaluate(
         self,
         x: Any,
         y: Any = None,
-        *,
+        batch_size: int | None = 32,
+        verbose: int | str = 0,
         sample_weight: Any = None,
-        batch_size: int = 32,
+        steps: int | None = None,
+        callbacks: Sequence[keras.callbacks.Callback] | None = None,
+        return_dict: bool = True,
+        *,
         window: int | None = None,
-    ) -> dict[str, Any]:
-        """Return the loss and the metrics by name. The arguments are those of `fit`."""
-        data, step = self._prepare((x, y, sample_weight), batch_size, window)
-        return self._evaluate(data, step, keras.callbacks.CallbackList())
+    ) -> Any:
+        """Return the loss and the metrics by name. The arguments are as in `fit` and in Keras."""
+        feed = self._held_out(
+            (x, y, sample_weight), 32 if batch_size is None else batch_size, window, steps, _ALL
+        )
+        hooks = self._callbacks(callbacks, verbose, steps or feed.data.batches)
+        return Driver(self.model, self._reset_metrics).evaluate(
+            feed, steps=steps, callbacks=hooks, return_dict=return_dict
+        )
 
-    def _prepare(
-        self, parts: tuple[Any, Any, Any], batch_size: int, window: int | None, training: bool = False
-    ) -> tuple[Data, Step]:
-        window = None if window is None else arguments.count("window", window)
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = 32,
+        verbose: int | str = 0,
+        steps: int | None = None,
+        callbacks: Sequence[keras.callbacks.Callback] | None = None,
+    ) -> list[Any]:
+        """Return one result for each record, in order, as `serving.Predictor.predict` does from an export.
+
+        The arguments are those of `fit` and Keras's `predict`. A stateful layer starts each record afresh.
+        """
+        self._refuse("predict_step")
+        size = 32 if batch_size is None else batch_size
+        data = self._load((x, None, None), size, None, None, _ALL)
+        if data.is_endless and steps is None:
+            raise ValueError("The dataset never ends. Pass `steps`.")
+        if (key := repr(data.layout)) not in self._steps:
+            self._steps[key] = compile_prediction(self.model, data.layout)
+        hooks, results = self._callbacks(callbacks, verbose, steps or data.batches), []
+        is_cut = steps is not None and not (isinstance(data, Records) and data.layout.is_ragged)
+        self.model.stop_predicting = False
+        hooks.on_predict_begin()
+        for index, batch in enumerate(itertools.islice(data.one_pass(0), steps if is_cut else None)):
+            hooks.on_predict_batch_begin(index)
+            results += (own := self._steps[key](batch))
+            hooks.on_predict_batch_end(index, {"outputs": own})
+            if self.model.stop_predicting:
+                break
+        hooks.on_predict_end()
+        if isinstance(data, Records):
+            found = dict(zip(itertools.chain(*data.plan(None)), results, strict=False))
+            return [found[index] for index in itertools.takewhile(found.__contains__, itertools.count())][
+                : steps and steps * size
+            ]
+        return results
+
+    def _refuse(self, method: str) -> None:
+        """Raise ValueError if the model asks for what our own compiled step would leave out."""
+        own = getattr(self.model, method)
+        if getattr(own, "__func__", own) is not getattr(keras.Model, method):
+            raise ValueError(
+                f"The model has its own `{method}`, which `Trainer` cannot give padded batches. Use the "
+                "model's own methods, or move that code to `compute_loss` or `compute_metrics`."
+            )
+        if self.model.run_eagerly:
+            raise ValueError(
+                "`Trainer` compiles its step, so cannot honour `run_eagerly`. Debug with `model.fit`."
+            )
+
+    def _load(self, parts: Any, batch_size: int, window: int | None, seed: int | None, share: slice) -> Data:
+        arguments.count("window", 1 if window is None else window)
         with self.model.distribute_strategy.scope():
-            data = Data(self._survey, *parts, arguments.count("batch_size", batch_size), window is not None)
-        if data.is_endless and not training:
-            raise ValueError("The dataset to evaluate on never ends. Use `dataset.take(n)`.")
-        trained = [id(w) for w in self.model.trainable_weights]
-        key = repr((data.layout, window, training, trained, id(self.model.optimizer)))
-        if key not in self._steps:
-            self._steps[key] = Step(self.model, data.layout, window, self._norm if training else None)
-        return data, self._steps[key]
+            return load(
+                self._survey,
+                parts,
+                arguments.count("batch_size", batch_size),
+                window is not None,
+                seed,
+                share,
+            )
+
+    def _held_out(self, parts: Any, size: int, window: int | None, steps: int | None, share: slice) -> Feed:
+        self._refuse("test_step")
+        data = self._load(parts, size, window, None, share)
+        if data.is_endless and steps is None:
+            raise ValueError(
+                "The dataset to evaluate on never ends. Use `dataset.take(n)`, or give its steps."
+            )
+        return Feed(data, self._step(data, window, False, None), steps)
+
+    def _step(self, data: Data, window: int | None, training: bool, class_weight: Any) -> Step:
+        model = self.model
+        # A step holds on to these, so their ids are not reused. `compile` makes a new first metric.
+        made_of = list(map(id, (model.optimizer, model.metrics[0], *model.trainable_weights)))
+        if (key := repr((data.layout, window, training, class_weight, made_of))) not in self._steps:
+            self._steps[key] = (
+                Step(model, data.layout, self._means, window, training, class_weight),
+                model.optimizer,
+            )
+        return self._steps[key][0]
+
+    def _callbacks(
+        self, callbacks: Any, verbose: int | str, steps: int | None
+    ) -> keras.callbacks.CallbackList:
+        return keras.callbacks.CallbackList(
+            callbacks, add_progbar=verbose != 0, model=self.model, verbose=verbose, epochs=1, steps=steps
+        )
 
     def _reset_metrics(self) -> None:
         self.model.reset_metrics()
-        self._norm.reset_state()
-
-    def _evaluate(self, data: Data, step: Step, hooks: keras.callbacks.CallbackList) -> dict[str, Any]:
-        self._reset_metrics()
-        hooks.on_test_begin()
-        logs: dict[str, Any] = {}
-        for index, batch in enumerate(data.epoch(None)):
-            hooks.on_test_batch_begin(index)
-            logs, _ = step(batch)
-            hooks.on_test_batch_end(index, logs)
-        hooks.on_test_end(logs)
-        return logs
+        for mean in self._means:
+            mean.reset_state()

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gated import feature_names, private, probes
-from keras_gated.timeline.stand_ins import on_plain_loop, standing_in, stateless
+from keras_gated.padding.stand_ins import on_plain_loop, standing_in, stateless
 from keras_gated.weights import stock
 
 

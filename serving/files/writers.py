@@ -26,7 +26,9 @@ def choose_writer(path: Path, outputs: Sequence[Tensor] = (), spreadsheet: bool 
         return _jsonl
     if ending != ".csv":
         raise ServingError(f"Cannot write {path}: its name must end in .parquet, .jsonl or .csv.")
-    if len({t.clock for t in outputs} - {None}) > 1 or any(None in _step_shape(t) for t in outputs):
+    if len({(t.clock, t.resizes) for t in outputs if t.clock is not None}) > 1 or any(
+        None in _step_shape(t) for t in outputs
+    ):
         raise ServingError("This model's outputs have no fixed set of columns. Write .parquet or .jsonl.")
     return partial(_csv, spreadsheet=spreadsheet)
 

@@ -58,6 +58,7 @@ class LiveStreams:
                 chunk.state = model.engine.initial if request.sequence_start else entry.state
                 if chunk.state is None:
                     raise self._not_open(key)
+                chunk.is_last = request.sequence_end
                 await run()
                 entry.state = None if request.sequence_end else chunk.state
                 self._expired.pop(key, None)

@@ -13,6 +13,7 @@ from serving.model import Model
 from serving.records import Record, check_record, describe_shape
 from serving.server import protocol
 from serving.server.limits import Limits, Refusal
+from serving.signature import resized
 
 
 class Served:
@@ -25,6 +26,10 @@ class Served:
         self.sizes = Sizes(self.signature)
         self._inputs = [tensor.name for tensor in self.signature.inputs]
         self._outputs = [tensor.name for tensor in self.signature.outputs]
+        # Where an output's steps are not the input's, a request with lengths gets that output's back.
+        self._counts = {
+            f"{t.name}_lengths": index for index, t in enumerate(self.signature.outputs) if t.resizes
+        }
         timed = [tensor for tensor in self.signature.inputs if tensor.clock is not None]
         # The clock that each optional tensor of row lengths applies to.
         clocks = {name: t.clock for t in timed for name in (t.lengths, f"{t.name}_lengths") if name}
@@ -45,7 +50,7 @@ class Served:
     def records(self, request: protocol.Request, limits: Limits) -> tuple[list[Record], int]:
         """Check a request. Return its rows, without padding, and how many values go in and come out."""
         inputs, tensors = self.signature.inputs, request.tensors
-        if unknown := request.outputs.keys() - self._outputs:
+        if unknown := request.outputs.keys() - self._outputs - self._counts.keys():
             raise Refusal(f"There is no output {sorted(unknown)!r:.200}. The outputs are {self._outputs}.")
         if tensors.keys() - self._lengths != set(self._inputs):
             raise Refusal(f"The model's inputs are {self._inputs}, but {list(tensors)!r:.200} were given.")
@@ -83,10 +88,16 @@ class Served:
         return records, values
 
     def blocks(self, request: protocol.Request, records: Sequence[Record]) -> dict[str, np.ndarray]:
-        """Stack each output's rows. Those with a time axis get zeros up to the request's number of steps."""
+        """Stack each output's rows. Those with steps get zeros up to what the request's length gives."""
         outputs = list(zip(*(record.outputs for record in records), strict=True))
-        if len(records) == 1 and len(request.tensors) == len(self._inputs):  # one row, with no padding
-            return {name: rows[0][None] for name, rows in zip(self._outputs, outputs, strict=True)}
+        is_padded = len(request.tensors) > len(self._inputs)
+        counts = {
+            name: np.array(list(map(len, outputs[index])), np.int32)
+            for name, index in self._counts.items()
+            if (is_padded or name in request.outputs) and name not in self._outputs
+        }
+        if len(records) == 1 and not is_padded:
+            return {name: rows[0][None] for name, rows in zip(self._outputs, outputs, strict=True)} | counts
         steps = {
             t.clock: request.tensors[t.name].shape[1] for t in self.signature.inputs if t.clock is not None
         }
@@ -95,11 +106,13 @@ class Served:
             timed = tensor.clock in steps
             if len({row.shape[timed:] for row in rows}) > 1:
                 raise Refusal(f"The rows of output {tensor.name!r} differ in shape. Send them one by one.")
-            shape = (steps[tensor.clock], *rows[0].shape[1:]) if tensor.clock in steps else rows[0].shape
+            shape = rows[0].shape
+            if tensor.clock in steps and not (tensor.counts and request.sequence_id):
+                shape = (int(resized(steps[tensor.clock], tensor.resizes)), *shape[1:])
             blocks[tensor.name] = block = np.zeros((len(rows), *shape), rows[0].dtype)
             for index, row in enumerate(rows):
                 block[(index, slice(len(row))) if timed else index] = row
-        return blocks
+        return blocks | counts
 
     def _row_lengths(
         self, tensors: Mapping[str, np.ndarray], blocks: Sequence[np.ndarray]

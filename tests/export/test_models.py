@@ -58,9 +58,11 @@ def path(tmp_path):
             ],
             "padded",
         ),
-        (lambda: [gru(), layers.Lambda(lambda x: x[:, -1])], "equal"),
-        (lambda: [gru(), layers.Softmax(axis=1)], "equal"),
-        (lambda: [layers.Conv1D(3, 2, strides=2), gru()], "equal"),
+        (lambda: [gru(), layers.Lambda(lambda x: x[:, -1])], "padded"),
+        (lambda: [gru(), layers.Softmax(axis=1)], "padded"),
+        (lambda: [layers.Conv1D(3, 2, strides=2), gru()], "padded"),
+        (lambda: [gru(), layers.Lambda(lambda x: ops.sort(x, 1))], "equal"),
+        (lambda: [gru(), layers.Lambda(lambda x: x / ops.cast(ops.shape(x)[1], "float32"))], "equal"),
         (lambda: [kg.GRU(4), layers.Lambda(lambda x: x - ops.mean(x, axis=0))], "single"),
     ],
 )
@@ -221,7 +223,7 @@ def test_convolutional_states_at_two_resolutions(path):
     [
         lambda: kg.Bidirectional(gru(), name="culprit"),
         lambda: gru(go_backwards=True, name="culprit"),
-        lambda: layers.Conv1D(2, 3, padding="same", name="culprit"),
+        lambda: layers.Conv1D(2, 3, 2, padding="same", name="culprit"),
         lambda: layers.GlobalAveragePooling1D(name="culprit"),
         lambda: layers.Lambda(lambda x: x - ops.mean(x, axis=1, keepdims=True), name="culprit"),
     ],

@@ -33,6 +33,15 @@ def train(noise=0.0, callbacks=(), strategy=None, epochs=3, **options):
     return model.get_weights(), history.history
 
 
+def weighted(strategy=None):
+    """The loss and the weights after an epoch on a mean that is divided by the sum of the weights."""
+    with (strategy or tf.distribute.get_strategy()).scope():
+        model = randomized(keras.Sequential([keras.Input((None, 3)), kg.GRU(2, return_sequences=True)]))
+        trainer = kg.Trainer(model, "sgd", keras.losses.MeanSquaredError("mean_with_sample_weight"))
+    history = trainer.fit(X, Y, batch_size=5, sample_weight=np.arange(11.0), verbose=0).history
+    return [np.array(history["loss"]), *model.get_weights()]
+
+
 def scheduler():
     return keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
 
@@ -76,4 +85,4 @@ if __name__ == "__main__":
     else:
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
     weights, history = train(strategy=strategy, checkpoint=os.path.join(os.path.dirname(path), "run.npz"))
-    np.savez(path, *weights, *(history[name] for name in sorted(history)))
+    np.savez(path, *weights, *(history[name] for name in sorted(history)), *weighted(strategy))

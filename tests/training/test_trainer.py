@@ -144,7 +144,8 @@ def test_clips_of_mixed_lengths_and_sizes():
 
 def test_where_padding_could_matter_only_equal_lengths_share_a_batch():
     model = chain(
-        kg.GRU(2, return_sequences=True), layers.Lambda(lambda x: ops.softmax(x[:, -1]), name="last")
+        kg.GRU(2, return_sequences=True),
+        layers.Lambda(lambda x: ops.softmax(ops.sort(x, 1)[:, -1]), name="last"),
     )
     with pytest.warns(UserWarning, match=r"equal length.*'last'"):
         loss = kg.Trainer(model, loss=CROSS_ENTROPY).evaluate(X, LABELS)["loss"]

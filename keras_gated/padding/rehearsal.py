@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from keras_gated.timeline.labels import Clock
-from keras_gated.timeline.padded import PaddedCall
-from keras_gated.timeline.stand_ins import on_plain_loop
+from keras_gated.padding.labels import Clock
+from keras_gated.padding.padded import PaddedCall
+from keras_gated.padding.stand_ins import on_plain_loop
 
 Call = TypeVar("Call", bound=PaddedCall)
 
@@ -34,6 +34,6 @@ def inputs_read(new_call: Callable[[], PaddedCall], specs: Any) -> tuple[list[bo
     call, _, _ = rehearse(new_call, specs, clocks)
 
     def among(group: Sequence[Clock]) -> list[bool]:
-        return [clock is not None and any(clock.root is other.root for other in group) for clock in clocks]
+        return [clock is not None and any(clock.root is other.source for other in group) for clock in clocks]
 
     return among(call.recurrent), among(call.initial)

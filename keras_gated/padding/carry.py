@@ -25,16 +25,35 @@ class Carry:
 
     Args:
         given: The last chunk's `values`, or zeros for a first chunk. None stands for zeros.
+        flush: For each row, 1 if its sequence ends with this chunk and else 0. Only with this may layers hold
+            steps back.
+
+    Attributes:
+        is_delayed: Whether any layer does.
     """
 
-    def __init__(self, given: Tensors | None = None) -> None:
-        self._given = given
+    def __init__(self, given: Tensors | None = None, flush: tf.Tensor | None = None) -> None:
+        self._given, self._flush, self._forbidden = given, flush, ""
+        self.can_delay, self.is_delayed = flush is not None, False
         self.slots: list[Slot] = []
 
     @property
     def values(self) -> list[tf.Tensor]:
         """What to carry into the next chunk."""
         return [slot.value for slot in self.slots]
+
+    @property
+    def obstacle(self) -> str:
+        """Why the model cannot run chunk by chunk, if that is so."""
+        return f"{self._forbidden}, and a chunk may have none" if self._forbidden and self.is_delayed else ""
+
+    def flush(self) -> tf.Tensor:
+        """For a layer that holds steps back."""
+        self.is_delayed = True
+        return self._flush
+
+    def forbid_delays(self, reason: str) -> None:
+        self._forbidden = self._forbidden or reason
 
     def open(self, name: str, like: tf.Tensor, is_flag: bool = False) -> Slot:
         """The next slot, whose tensor has the shape and type of `like`."""

@@ -1,0 +1,62 @@
+"""In a stream, the steps that wait for later ones: in a sliding window, or for a slower branch."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from keras_gated.padding import steps
+from keras_gated.padding.carry import Carry
+from keras_gated.padding.labels import Clock, Label, UnfollowedError
+from keras_gated.tensors import dimensions
+
+# Two branches' delays are compared over so many of a stream's first steps.
+COMPARED_STEPS = 2**14
+
+
+def with_past(carry: Carry, name: str, x: tf.Tensor, clock: Clock, size: int) -> tf.Tensor:
+    """A chunk, after the `size` steps before it and followed by zeros. A stream starts after zeros."""
+    rows, _, *frame = dimensions(x)
+    parts = [steps.blanked(x, Label.of_sequence(clock, x.shape.rank)), tf.zeros([rows, 1, *frame], x.dtype)]
+    if not size:
+        return tf.concat(parts, 1)
+    past = carry.open(f"{name}_past", tf.zeros([rows, size, *frame], x.dtype))
+    joined = tf.concat([past.value, *parts], 1)
+    newest = steps.take_steps(joined, steps.lengths_of(clock, x)[:, None] + tf.range(size))
+    past.value = tf.ensure_shape(newest, past.value.shape)
+    return joined
+
+
+def aligned(
+    carry: Carry, tensors: Sequence[tf.Tensor], labels: Sequence[Label]
+) -> list[tuple[tf.Tensor, Label]]:
+    """Tensors that meet step by step, each delayed as much as the slowest."""
+    pairs = list(zip(tensors, labels, strict=True))
+    ready = {c: _ready(c) for label in labels for _, c in label.clocks() if not c.is_whole}
+    if len(ready) < 2:
+        return pairs
+    slowest = min(ready, key=lambda clock: ready[clock].sum())
+    like, axis = next((x, axis) for x, label in pairs for axis, clock in label.clocks() if clock is slowest)
+    for index, (x, label) in enumerate(pairs):
+        leads = [ready[clock] - ready[slowest] for _, clock in label.clocks() if clock in ready]
+        if not np.any(leads):
+            continue
+        if label.clock is None or leads[0].min() < 0 or leads[0].max() > COMPARED_STEPS // 4:
+            raise UnfollowedError
+        size, waiting = (
+            int(leads[0].max()),
+            carry.open("branch_waiting", tf.zeros(dimensions(x)[:1], tf.int32)),
+        )
+        joined = with_past(carry, "branch", x, label.clock, size)
+        late = steps.take_steps(joined, (size - waiting.value)[:, None] + tf.range(dimensions(like)[axis]))
+        waiting.value += steps.lengths_of(label.clock, x) - slowest.lengths
+        pairs[index] = late, dataclasses.replace(label, axes=Label.of_sequence(slowest, x.shape.rank).axes)
+    return pairs
+
+
+def _ready(clock: Clock) -> np.ndarray:
+    counts = np.arange(COMPARED_STEPS)
+    for own in clock.lineage()[1:]:
+        counts = (own.ready or own.resize).apply(counts)
+    return counts

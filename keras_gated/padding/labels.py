@@ -1,0 +1,124 @@
+"""What is known of each tensor in a traced model: which of its axes are time, and what it depends on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import tensorflow as tf
+
+from serving.signature import Resize
+
+SAME = Resize()
+
+
+class Clock:
+    """A time axis: that of an input, or one that a layer made from another. Clocks that meet become one.
+
+    Attributes:
+        lengths: Each row's number of steps, or None if no row is padded.
+        is_whole: Whether a stream gets all its steps at every push, as a decoder does an encoder's.
+        parent, resize: The clock that it was made from, and how.
+        ready: In a stream that holds steps back, how many it has had for so many of its parent's.
+    """
+
+    def __init__(
+        self,
+        lengths: tf.Tensor | None,
+        is_whole: bool = False,
+        parent: "Clock | None" = None,
+        resize: Resize = SAME,
+        ready: Resize | None = None,
+    ) -> None:
+        self.lengths, self.is_whole = lengths, is_whole
+        self.parent, self.resize, self.ready = parent, resize, ready
+        self._depth: int = parent._depth + 1 if parent else 0
+        self._merged: Clock | None = None
+        self._made: dict[Resize, Clock] = {SAME: self}
+
+    @property
+    def root(self) -> "Clock":
+        """The clock that stands for all those merged with this one: the nearest to the inputs."""
+        return self._merged.root if self._merged else self
+
+    def merge(self, other: "Clock") -> None:
+        """Note that the two clocks have the same number of steps in every row."""
+        first, second = sorted((self.root, other.root), key=lambda clock: clock._depth)
+        if first is not second:
+            second._merged = first
+
+    def resized(self, resize: Resize) -> "Clock":
+        """The clock of a sequence whose length follows from this one's."""
+        if resize not in self._made:
+            lengths = None if self.lengths is None else resize.apply(self.lengths, tf.maximum)
+            self._made[resize] = Clock(lengths, self.is_whole, self, resize)
+        return self._made[resize].root
+
+    def lineage(self) -> list["Clock"]:
+        """The clocks from an input's to this one."""
+        return [*(self.root.parent.lineage() if self.root.parent else ()), self.root]
+
+    @property
+    def source(self) -> "Clock":
+        return self.lineage()[0]
+
+    @property
+    def resizes(self) -> tuple[Resize, ...]:
+        return tuple(clock.resize for clock in self.lineage()[1:])
+
+    @property
+    def is_delayed(self) -> bool:
+        """Whether a chunk's number of steps depends on the chunks before it."""
+        return any(clock.ready for clock in self.lineage())
+
+
+ROWS: Literal["rows"] = "rows"
+Axis = tuple[Clock | Literal["rows"], ...]
+"""The batch axis and clocks that an axis runs over. It has several if they were reshaped into one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Label:
+    """What is known of a tensor. The default is one that depends on no sequence.
+
+    Attributes:
+        axes: An entry for each axis if any is time, and otherwise none.
+        sizes: For a part of a shape, its values: an int, an `Axis` for the size of one, or None.
+        is_summary: Whether it sums up a sequence so far, as a last state does.
+        ahead: Why running chunk by chunk would change it. Empty if it would not.
+        unsafe: Why padding could change it. Empty if it cannot.
+    """
+
+    axes: tuple[Axis, ...] = ()
+    sizes: np.ndarray | None = None
+    is_summary: bool = False
+    ahead: str = ""
+    unsafe: str = ""
+
+    @classmethod
+    def of_sequence(cls, clock: Clock, rank: int, **others: Any) -> "Label":
+        """The label of (batch, steps, ...)."""
+        return cls(((ROWS,), (clock,), *[()] * (rank - 2)), **others)
+
+    @property
+    def clock(self) -> Clock | None:
+        """The clock of axis 1, if the tensor is (batch, steps, ...) and has no other time axis."""
+        if self.unsafe or self.axes[:1] != ((ROWS,),) or any(self.axes[2:]):
+            return None
+        return only_clock(self.axes[1])
+
+    def clocks(self) -> Iterator[tuple[int, Clock]]:
+        """The axes that are time and nothing else, with their clocks."""
+        return ((index, clock) for index, axis in enumerate(self.axes) if (clock := only_clock(axis)))
+
+
+def only_clock(axis: Axis) -> Clock | None:
+    return axis[0].root if len(axis) == 1 and isinstance(axis[0], Clock) else None
+
+
+def is_timed(axis: Any) -> bool:
+    return isinstance(axis, tuple) and any(isinstance(part, Clock) for part in axis)
+
+
+class UnfollowedError(Exception):
+    """A rule cannot keep padding out of an operation."""

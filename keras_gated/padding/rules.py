@@ -1,0 +1,223 @@
+"""The table of layers that are understood as a whole. Any other is followed through its operations.
+
+| Layer | Its lengths | Padding is kept out by | A stream carries |
+|---|---|---|---|
+| Recurrent | The same | A mask | Its states |
+| Convolution, pooling | By its window | Blanks and a shift (`windows.py`) | The unfinished windows |
+| Upsampling | A multiple | Nothing | Nothing |
+| Cropping, zero padding | Less or more | Zeros | The steps that may be cropped |
+| Transposed convolution | A multiple | Zeros | It cannot stream |
+| BatchNormalization | The same | A mask, in training | Nothing |
+| TimeDistributed | The same | Leaving it out, in training | Nothing |
+| One that takes `lengths` | The same, or none | Itself | It cannot stream |
+
+A rule returns the layer's result, labelled, or raises UnfollowedError before it has called the layer.
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import layers
+
+from keras_gated.padding import steps
+from keras_gated.padding.follower import Follower
+from keras_gated.padding.labels import ROWS, SAME, Clock, Label, UnfollowedError
+from keras_gated.padding.windows import Window
+from keras_gated.tensors import dimensions, merge_steps, split_steps
+from serving.signature import Resize
+
+
+@dataclass
+class Called:
+    """A call of a layer's stand-in, whose attributes may be changed. `run` calls it on another input."""
+
+    follower: Follower
+    layer: Any
+    run: Callable[..., Any]
+    x: tf.Tensor
+    options: dict[str, Any]
+
+    @property
+    def label(self) -> Label:
+        return self.follower[self.x]
+
+    @property
+    def clock(self) -> Clock:
+        """That of an input of (batch, steps, ...)."""
+        if self.label.clock is None:
+            raise UnfollowedError
+        return self.label.clock
+
+    def spatial(self) -> tuple[int, int, Clock]:
+        """The input's one time axis: its place among all axes and among the spatial ones, and its clock."""
+        axis, clock = next(self.label.clocks(), (0, None))
+        first = 2 if getattr(self.layer, "data_format", "") == "channels_first" else 1
+        is_alone = self.label.axes[0] == (ROWS,) and sum(map(bool, self.label.axes)) == 2
+        if clock is None or not is_alone or not 0 <= axis - first < self.x.shape.rank - 2:
+            raise UnfollowedError
+        return axis, axis - first, clock
+
+    def result(self, y: tf.Tensor, axis: int, clock: Clock, ahead: str = "") -> tf.Tensor:
+        axes = ((ROWS,), *((clock,) if index == axis else () for index in range(1, y.shape.rank)))
+        self.follower.derive(y, Label(axes, ahead=ahead), [self.x])
+        return y
+
+    def run_with(self, x: tf.Tensor, **attributes: Any) -> tf.Tensor:
+        before = {name: getattr(self.layer, name) for name in attributes}
+        vars(self.layer).update(attributes)
+        try:
+            return self.run(x, **self.options)
+        finally:
+            vars(self.layer).update(before)
+
+
+def _slide(
+    call: Called, window: Window, lead: int | None, trail: int, resize: Resize, **unpadded: Any
+) -> tf.Tensor:
+    """`unpadded` has the attributes with which the layer slides its window and no more."""
+    (axis, _, clock), follower = call.spatial(), call.follower
+    carry, ahead = None if clock.is_whole else follower.carry, ""
+    linear = {"activation": None} if hasattr(call.layer, "activation") else {}
+    is_stepwise = window.extent == window.stride == 1 and not lead and not trail
+    if lead is None:
+        ahead = 'puts zeros first by the whole length (padding="causal" or "valid" would not)'
+    elif axis != 1 and not is_stepwise:
+        ahead = "slides along steps that are not on axis 1"
+    elif carry and not carry.can_delay and (window.holds_back or trail or lead != window.extent - 1):
+        ahead = 'reads later steps or changes their number (padding="causal" with no stride would not)'
+    if carry and lead is not None and not ahead and not is_stepwise:
+        apply = functools.partial(call.run_with, **linear, **unpadded)
+        y, made = window.on_chunk(apply, call.x, clock, carry, call.layer.name, (lead, trail), resize)
+    else:
+        y = window.on_rows(functools.partial(call.run_with, **linear), call.x, call.label, axis)
+        made = clock.resized(resize)
+    follower.shortened += [made] * (window.padding == "valid" and type(call.layer) not in _EDGES)
+    return call.result(y, axis, made, ahead and follower.combines(clock, ahead))
+
+
+def _convolution(call: Called, pooling: str = "") -> tf.Tensor:
+    layer, index = call.layer, call.spatial()[1]
+    size = (
+        layer.pool_size[index] if pooling else (layer.kernel_size[index] - 1) * layer.dilation_rate[index] + 1
+    )
+    window = Window(size, layer.strides[index], layer.padding, pooling)
+    trail = size - 1 - (window.lead or 0) if window.padding == "same" else 0
+    return _slide(
+        call,
+        window,
+        window.lead,
+        trail,
+        window.resize,
+        padding="same" if window.padding == "same" else "valid",
+    )
+
+
+def _resized(call: Called) -> tf.Tensor:
+    """A layer whose length is a multiple of its input's, plus a constant. Its own shapes tell which."""
+    (axis, _, clock), layer = call.spatial(), call.layer
+    if getattr(layer, "interpolation", "nearest") != "nearest":
+        raise UnfollowedError
+    shape = call.x.shape.as_list()
+    one, other = (
+        layer.compute_output_shape((*shape[:axis], n, *shape[axis + 1 :]))[axis] for n in (2**20, 2**20 + 1)
+    )
+    resize = Resize(other - one, one - (other - one) * 2**20, 1)
+    is_local = type(layer) in _UPSAMPLING or (resize == SAME and type(layer) not in _TRANSPOSED)
+    carry = None if clock.is_whole else call.follower.carry
+    if carry and carry.can_delay and not is_local and type(layer) in _EDGES and axis == 1:
+        name = "padding" if type(layer) is layers.ZeroPadding1D else "cropping"
+        lead, trail = getattr(layer, name)
+        if name == "padding":
+            return _slide(call, Window(1, 1, "valid"), lead, trail, resize, padding=(0, 0))
+        return _slide(call, Window(trail + 1, 1, "valid"), -lead, 0, resize, cropping=(0, trail))
+    x = call.x if is_local else steps.blanked(call.x, call.label)
+    y = call.run_with(x, **{"activation": None} if hasattr(layer, "activation") else {})
+    ahead = "" if is_local else call.follower.combines(clock, "adds or drops steps at the ends")
+    return call.result(y, axis, clock.resized(resize), ahead)
+
+
+def _batch_normalization(call: Called) -> tf.Tensor:
+    x, layer, options = call.x, call.layer, call.options
+    if (
+        not (options.get("training") and layer.trainable)
+        or (layer.axis + 1) % x.shape.rank
+        or call.label.axes[-1]
+    ):
+        raise UnfollowedError
+    if (valid := steps.valid(x, call.label)) is not None:
+        mask = tf.ones(dimensions(x)[:-1], tf.bool) if options.get("mask") is None else options["mask"]
+        options = options | {"mask": tf.cast(mask, tf.bool) & valid[..., 0]}
+    call.follower[y := call.run(x, **options)] = call.label
+    return y
+
+
+def time_distributed(
+    layer: Any, inputs: tf.Tensor, training: Any = None, mask: Any = None, places: Any = None
+) -> tf.Tensor:
+    """`TimeDistributed.call`, in one call for all steps, or for those at `places`.
+
+    Where the number of steps is unknown, Keras 3.16's own returns as many steps as there are rows.
+    """
+    chosen = merge_steps if places is None else functools.partial(tf.gather_nd, indices=places)
+    takes = inspect.signature(layer.layer.call).parameters
+    options = {"training": training, "mask": None if mask is None else chosen(mask)}
+    y = layer.layer.call(chosen(inputs), **{k: v for k, v in options.items() if k in takes and v is not None})
+    if places is None:
+        return split_steps(y, inputs)
+    return tf.scatter_nd(tf.cast(places, tf.int32), y, [*dimensions(inputs)[:2], *dimensions(y)[1:]])
+
+
+def _each_step(call: Called) -> tf.Tensor:
+    clock, places = call.clock, None
+    if clock.lengths is not None and call.options.get("training"):
+        places = tf.where(steps.valid_steps(clock.lengths, call.x))
+    return call.result(time_distributed(call.layer, call.x, **call.options, places=places), 1, clock)
+
+
+def _given_lengths(call: Called) -> Any:
+    """The layer is taken at its word, until the check."""
+    clock = call.clock
+    result = call.run(call.x, **call.options | {"lengths": clock.lengths})
+    label = Label(ahead=call.follower.combines(clock, "takes the lengths of whole sequences"))
+    for y in keras.tree.flatten(result):
+        axes = (
+            Label.of_sequence(clock, y.shape.rank).axes if y.shape[1:2].as_list() == [call.x.shape[1]] else ()
+        )
+        call.follower.derive(
+            y, dataclasses.replace(label, axes=axes), keras.tree.flatten([call.x, call.options])
+        )
+    return result
+
+
+def _kinds(*names: str) -> list[type]:
+    return [
+        getattr(layers, f"{n}{rank}D") for n in names for rank in (1, 2, 3) if hasattr(layers, f"{n}{rank}D")
+    ]
+
+
+_EDGES = (layers.ZeroPadding1D, layers.Cropping1D)
+_UPSAMPLING = _kinds("UpSampling")
+_TRANSPOSED = [layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose]
+
+# Types are exact, as a subclass may do anything. The rule of recurrent layers is in `padded.py`.
+RULES: dict[type, Callable[[Called], Any]] = {
+    **dict.fromkeys(_kinds("Conv", "SeparableConv", "DepthwiseConv"), _convolution),
+    **dict.fromkeys(_kinds("MaxPooling"), functools.partial(_convolution, pooling="max")),
+    **dict.fromkeys(_kinds("AveragePooling"), functools.partial(_convolution, pooling="average")),
+    **dict.fromkeys([*_UPSAMPLING, *_TRANSPOSED, *_kinds("Cropping", "ZeroPadding")], _resized),
+    layers.BatchNormalization: _batch_normalization,
+    layers.TimeDistributed: _each_step,
+}
+
+
+def rule_for(layer: Any, options: dict[str, Any]) -> Callable[[Called], Any] | None:
+    lengths = inspect.signature(layer.call).parameters.get("lengths")
+    if lengths is not None and lengths.default is None and options.get("lengths") is None:
+        return _given_lengths
+    return RULES.get(type(layer))

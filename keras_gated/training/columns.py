@@ -1,0 +1,61 @@
+"""Arranges what the user gives as the model's inputs and outputs are."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from keras_gated import feature_names, nests, private
+from keras_gated.training.records import Column
+
+
+@dataclass(eq=False)
+class _Given:
+    values: Any
+    name: str
+
+
+def in_output_order(model: keras.Model, values: Any) -> Any:
+    """Targets or weights that are given by the outputs' names, as the model returns those outputs."""
+    names = getattr(model, "output_names", None) or []
+    returns_dict = bool(private.declared_inputs(model)) and isinstance(getattr(model, "output", None), dict)
+    if returns_dict or not isinstance(values, dict) or values.keys() != set(names):
+        return values
+    return tuple(values[name] for name in names) if len(names) > 1 else values[names[0]]
+
+
+def as_columns(model: keras.Model, x: Any, y: Any, weight: Any) -> tuple[Any, Any, Any]:
+    """Nest the data as the model's inputs and outputs are, with a `Column` for each."""
+    declared = keras.tree.flatten(private.declared_inputs(model))
+    outputs = len(getattr(model, "output_names", None) or [])
+    is_wrapped = len(declared) == 1 and isinstance(x, list | tuple) and len(x) == 1
+    if is_wrapped and len(getattr(x[0], "shape", ())) == len(declared[0].shape):  # as `fit` allows
+        x = x[0]
+
+    def split(values: Any, name: str, expected: int) -> Any:
+        if isinstance(values, dict):
+            return {key: split(value, f"{name}[{key!r}]", 1) for key, value in values.items()}
+        several = isinstance(values, tuple) and expected != 1
+        if several or (isinstance(values, list) and 1 < expected == len(values)):
+            return tuple(split(value, f"{name}[{i}]", 1) for i, value in enumerate(values))
+        return None if values is None else _Given(values, name)
+
+    parts = (
+        split(x, "x", len(declared)),
+        split(in_output_order(model, y), "y", outputs),
+        split(in_output_order(model, weight), "sample_weight", outputs),
+    )
+    known = feature_names.recall(model)
+    features = {given: known.get(index, ()) for index, given in enumerate(nests.flatten(parts[0]))}
+    parts = nests.each(lambda g: Column(g.values, g.name, model.variable_dtype, features.get(g, ())), parts)
+    first, *others = nests.flatten(parts)
+    if declared and len(nests.flatten(parts[0])) != len(declared):
+        raise ValueError(
+            f"The model has {len(declared)} inputs. Pass x as a tuple or dict with the records of each."
+        )
+    for column in nests.flatten(parts[0]):
+        column.require_values()
+    for column in others:
+        if len(column) != len(first):
+            raise ValueError(f"{column.name} has {len(column)} records, but {first.name} has {len(first)}.")
+    return parts

@@ -1,0 +1,36 @@
+"""Reads a model's scores for classes or tokens, which may be logits or probabilities."""
+
+import numpy as np
+
+# Up to so many, the best scores are found faster one at a time than by a partition.
+FEW = 16
+
+
+def are_probabilities(scores: np.ndarray) -> bool:
+    """Whether no score is negative, and each line's sum to 1."""
+    return bool(scores.min(initial=0) >= 0 and np.allclose(scores.sum(-1), 1, atol=5e-3))
+
+
+def log_probabilities(scores: np.ndarray, is_probability: bool) -> np.ndarray:
+    """A new array, normalized along the last axis."""
+    scores = scores.astype(np.result_type(scores, np.float32), copy=False)
+    if is_probability:
+        with np.errstate(divide="ignore"):
+            return np.log(scores)
+    result = scores - scores.max(-1, keepdims=True)
+    result -= np.log(np.exp(result).sum(-1, keepdims=True))
+    return result
+
+
+def take_best(scores: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The places and values of each line's `count` highest scores, highest first. `scores` is spoiled."""
+    lines, count = np.arange(len(scores)), min(count, scores.shape[1])
+    if count > FEW:
+        places = np.argpartition(scores, -count, axis=1)[:, -count:]
+        places = np.take_along_axis(places, np.argsort(-scores[lines[:, None], places], 1), 1)
+        return places, scores[lines[:, None], places]
+    places, values = np.empty((len(scores), count), np.intp), np.empty((len(scores), count), scores.dtype)
+    for rank in range(count):
+        places[:, rank] = best = scores.argmax(1)
+        values[:, rank], scores[lines, best] = scores[lines, best], -np.inf
+    return places, values
