@@ -11,6 +11,8 @@ PARTS = {
     "dense": "dense.main",
     "other-shapes": "dense.other_shapes",
     "epochs": "epochs.main",
+    "jobs": "jobs.compare.training",
+    "jobs-served": "jobs.compare.serving",
     "startup": "startup.main",
     "memory": "memory.main",
     "cells": "cells.main",
@@ -27,7 +29,7 @@ if __name__ == "__main__":
         sys.exit(f"There is no part {sorted(unknown)}. Choose from {list(PARTS)}.")
     if len(sys.argv) == 2:
         print(f"\nPeak: {peak_flops() / 1e9:.0f} GFLOP/s")
-        module, _, function = PARTS[sys.argv[1]].partition(".")
+        module, _, function = PARTS[sys.argv[1]].rpartition(".")
         getattr(importlib.import_module(f"benchmarks.{module}"), function)()
     else:  # a process each, so that no part inherits another's compiled code
         for part in sys.argv[1:] or PARTS:

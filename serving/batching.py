@@ -14,8 +14,6 @@ MAX_ROWS = 512
 GOOD_STEPS = 1024
 # Fewer rows than this waste the matrix products, so long sequences go past GOOD_STEPS to reach it.
 GOOD_ROWS = 16
-# The beams that are searched together: enough to pay for reading the weights.
-GOOD_BEAMS = 80
 # Frames fill the products by themselves, and small batches of them share out evenly among the cores.
 GOOD_PIXELS = 1024
 # Hard limits, which only a single record may pass. Steps stand in for the hidden layers' unknown sizes,

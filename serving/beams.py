@@ -29,8 +29,7 @@ def search(
             best[prompts[line]], results[prompts[line]] = worth[line], tokens[line, beams[line]].copy()
 
     for length in range(1, max_tokens + 1):
-        grown = log_probabilities(scores, is_probability).reshape(*totals.shape, size)
-        grown += totals[:, :, None]
+        grown = log_probabilities(scores, is_probability, totals.reshape(-1, 1)).reshape(*totals.shape, size)
         if stop is not None:
             finish(grown[:, :, stop], length)
             grown[:, :, stop] = -np.inf

@@ -11,6 +11,9 @@ from serving.records import describe_shape
 from serving.rollout import Rollout, Rows
 from serving.sampling import Sampler, row_seeds
 
+# A batch has enough beams to pay for reading the weights, and enough scores to pay for Python's part.
+GOOD_BEAMS, GOOD_SCORES = 80, 2**15
+
 
 def generate(
     rollout: Rollout,
@@ -62,7 +65,8 @@ def search(
         _likeliest(rows)
         return beams.search(rows.latest, advance, beam_size, max_tokens, stop_token, length_penalty)
 
-    return rollout.run(roll, beam_size)
+    rows = max(GOOD_BEAMS, GOOD_SCORES // rollout.latest[0].size) if rollout.count else 1
+    return rollout.run(roll, max(rows // beam_size, 1))
 
 
 def forecast(rollout: Rollout, steps: int) -> list[np.ndarray]:

@@ -76,12 +76,11 @@ class Rollout:
         for record in records:  # from here on, a step at a time
             record.arrays = [a[:1] if i == self._fed else a for i, a in enumerate(record.arrays)]
 
-    def run(self, roll: Callable[[Rows], Sequence[np.ndarray]], beams: int = 1) -> list[np.ndarray]:
-        """Have `roll` give the result of each prompt of each batch. Each may grow to so many rows."""
-        model, most = (
-            self.engine.model,
-            max(batching.GOOD_BEAMS // beams, 1) if beams > 1 else batching.MAX_ROWS,
-        )
+    def run(
+        self, roll: Callable[[Rows], Sequence[np.ndarray]], most: int = batching.MAX_ROWS
+    ) -> list[np.ndarray]:
+        """Have `roll` give the result of each prompt of each batch. A batch has at `most` so many."""
+        model = self.engine.model
         planned = batching.plan(self.engine.signature, self._records) if self.count else []
         batches = [batch[start : start + most] for batch in planned for start in range(0, len(batch), most)]
         session, results = model.wide if len(batches) == 1 else model.narrow, dict[int, np.ndarray]()

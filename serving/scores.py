@@ -1,5 +1,7 @@
 """Reads a model's scores for classes or tokens, which may be logits or probabilities."""
 
+from typing import Any
+
 import numpy as np
 
 # Up to so many, the best scores are found faster one at a time than by a partition.
@@ -11,15 +13,16 @@ def are_probabilities(scores: np.ndarray) -> bool:
     return bool(scores.min(initial=0) >= 0 and np.allclose(scores.sum(-1), 1, atol=5e-3))
 
 
-def log_probabilities(scores: np.ndarray, is_probability: bool) -> np.ndarray:
-    """A new array, normalized along the last axis."""
+def log_probabilities(scores: np.ndarray, is_probability: bool, start: Any = 0) -> np.ndarray:
+    """A new array, normalized along the last axis, plus `start` for each line."""
     scores = scores.astype(np.result_type(scores, np.float32), copy=False)
     if is_probability:
         with np.errstate(divide="ignore"):
-            return np.log(scores)
-    result = scores - scores.max(-1, keepdims=True)
-    result -= np.log(np.exp(result).sum(-1, keepdims=True))
-    return result
+            return np.log(scores) + start
+    most = scores.max(-1, keepdims=True)
+    result = scores - most
+    total = np.exp(result, out=result).sum(-1, keepdims=True)
+    return np.add(scores, start - most - np.log(total), out=result)
 
 
 def take_best(scores: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,5 +1,7 @@
 """Pins each private Keras or TensorFlow name, so that an upgrade that changes one fails here first."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import keras
 import numpy as np
 import pytest
@@ -39,6 +41,21 @@ def test_gradients_of_one_s_own():
         return tape.gradient(y, x), tf.gradients(y, x)[0]
 
     assert tf.function(doubled)(tf.constant(1.0)) == (2, 3)
+
+
+def test_operations_are_intercepted_in_this_thread_alone():
+    def halved(kind, inputs, attributes, create):
+        return create([inputs[0] / 2] if kind == "Square" else inputs)
+
+    def square(x):
+        with tf.GradientTape() as tape, private_tf.intercepting(halved), ThreadPoolExecutor(1) as pool:
+            tape.watch(x)
+            graph, y = tf.compat.v1.get_default_graph(), tf.square(x)
+            other = pool.submit(graph.create_op, "Square", [x], [x.dtype]).result()
+        assert private_tf.constant_value(tf.range(2)[::-1]).tolist() == [1, 0]
+        return y, tape.gradient(y, x), other.outputs[0], tf.square(x)
+
+    assert tf.function(square, autograph=False)(tf.constant(6.0)) == (9, 3, 36, 36)
 
 
 def test_contexts():

@@ -19,6 +19,7 @@ PARTS = {
     "http": "over_http",
     "soak": "over_http",
     "generate": "generation",
+    "beams": "generation",
 }
 
 

@@ -61,3 +61,48 @@ def generate() -> None:
             rows.append([f"{vocabulary:,}", units, count, *rates, *ratios])
     header = ["Vocabulary", "Units", "Prompts", "Greedy", "Top 40", "Keras", "Keras, tf.function"]
     print_table("Generation with an LSTM, tokens a second", [*header, "To Keras", "To tf.function"], rows)
+
+
+def keras_beams(step: keras.Model, units: int, width: int) -> Callable:
+    """Beam search as one `tf.function`, which carries each beam's state."""
+
+    @tf.function
+    def search(prompts: tf.Tensor) -> tf.Tensor:
+        count = prompts.shape[0]
+        first = step([prompts, *[tf.zeros((count, units))] * 2])
+        scores, h, c = (tf.repeat(x, width, 0) for x in first)
+        totals, tokens = (
+            tf.one_hot([0] * count, width, 0.0, -np.inf),
+            tf.zeros((count * width, TOKENS), tf.int32),
+        )
+        for place in tf.range(TOKENS):
+            grown = tf.nn.log_softmax(scores) + tf.reshape(totals, (-1, 1))
+            totals, best = tf.math.top_k(tf.reshape(grown, (count, -1)), width)
+            rows = tf.reshape(best // scores.shape[1] + tf.range(count)[:, None] * width, [-1])
+            chosen = tf.reshape(best % scores.shape[1], (-1, 1))
+            tokens = tf.gather(tokens, rows) + chosen * tf.one_hot(place, TOKENS, dtype=tf.int32)
+            scores, h, c = step([chosen, tf.gather(h, rows), tf.gather(c, rows)])
+        return tokens[::width]
+
+    return search
+
+
+def beams(width: int = 5, count: int = 32) -> None:
+    rows = []
+    for vocabulary, embedding, units in SIZES:
+        model, stock = build(vocabulary, embedding, units)
+        head = model.layers[-1]
+        head.set_weights([50 * weight for weight in head.get_weights()])  # or continuations would nearly tie
+        kg.export_onnx(model, path := FOLDER / f"language-{vocabulary}.onnx", streaming=True)
+        prompts = np.random.default_rng(0).integers(vocabulary, size=(count, PROMPT), dtype=np.int32)
+        runs = {
+            "ours": partial(Predictor(path).generate, prompts, TOKENS, beam_size=width),
+            "keras": partial(keras_beams(stock, units, width), tf.constant(prompts)),
+        }
+        assert (np.array(runs["ours"]()) == runs["keras"]().numpy()).all(1).mean() > 0.9
+        ours, theirs = interleave({name: clocked(run) for name, run in runs.items()}, rounds=3).values()
+        rows.append(
+            [f"{vocabulary:,}", units, f"{ours * 1e3:.0f}", f"{theirs * 1e3:.0f}", f"{theirs / ours:.1f}x"]
+        )
+    title = f"Beam search of width {width}, {count} prompts, {TOKENS} tokens, ms"
+    print_table(title, ["Vocabulary", "Units", "`Predictor`", "`tf.function`", "Ratio"], rows)

@@ -134,7 +134,7 @@ def test_explain(capsys, monkeypatch):
         "Batches: sequences of any lengths share one",
     ]
     monkeypatch.setattr(passes, "platform_obstacle", lambda: "of this system")
-    model = model_of(keras.layers.Lambda(lambda x: x[:, ::-1], name="flip"), kg.GRU(2))
+    model = model_of(keras.layers.Lambda(lambda x: ops.sort(x, 1), name="flip"), kg.GRU(2))
     kg.explain(model)
     assert (
         "plain loop, as of this system" in (said := capsys.readouterr().out)
