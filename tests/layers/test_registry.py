@@ -21,7 +21,7 @@ def test_every_public_layer_and_cell_is_in_the_registry():
     covered = {
         base for e in LAYERS.values() for k in private.all_layers(e.make()) for base in type(k).__mro__
     }
-    assert public - covered == {kg.Trainer, kg.RAFT}
+    assert public - covered == {kg.Trainer, kg.RAFT, kg.AttentionPooling}  # these are not recurrent layers
 
 
 @every_layer

@@ -48,8 +48,10 @@ def test_every_way_to_train_and_predict_runs_the_kernel():
             model.fit(X, y, batch_size=2, verbose=0)
         with kernel_calls(2):
             model.predict(X, batch_size=2, verbose=0)
+    trainer, records = kg.Trainer(model, "sgd", "mse"), [x[: 3 + i] for i, x in enumerate(X)]
+    trainer.fit(records, y, verbose=0)  # the first fit also runs the check of the padding
     with kernel_calls(2):
-        kg.Trainer(model, "sgd", "mse").fit([x[: 3 + i] for i, x in enumerate(X)], y, verbose=0)
+        trainer.fit(records, y, verbose=0)
 
 
 def with_gradients_of(function, model):
