@@ -62,6 +62,7 @@ $(BIN)/python:
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q -c constraints.txt -e ".[all,dev]"
+	$(BIN)/pip install -q -c constraints.txt --no-deps openvino  # which leaves out its telemetry
 	touch $@ .venv/installed
 
 # Each peer lives in an environment of its own, made from benchmarks/peers/NAME.txt.

@@ -26,13 +26,13 @@ from keras_gated.layers.named import (
     SimpleRNN,
 )
 from keras_gated.layers.rnn import RNN, reset_states
+from keras_gated.loading.files import load_model
 from keras_gated.tensors import ON_TENSORFLOW
 from keras_gated.weights.arrays import load_arrays
 from keras_gated.weights.pytorch import load_torch_weights
 
 if TYPE_CHECKING or ON_TENSORFLOW:
-    from keras_gated.export.onnx_file import export_onnx
-    from keras_gated.export.saved_model import export_saved_model
+    from keras_gated.export.api import export_litert, export_onnx, export_saved_model
     from keras_gated.insight.trace import gradient_flow, trace
     from keras_gated.raft.model import RAFT
     from keras_gated.training.trainer import Trainer
@@ -49,9 +49,11 @@ else:
         refuse.from_checkpoint = refuse
         return refuse
 
-    export_onnx, export_saved_model, gradient_flow, trace, RAFT, Trainer, convert = map(
-        _needs_tensorflow,
-        ("export_onnx", "export_saved_model", "gradient_flow", "trace", "RAFT", "Trainer", "convert"),
+    export_litert, export_onnx, export_saved_model = map(
+        _needs_tensorflow, ("export_litert", "export_onnx", "export_saved_model")
+    )
+    gradient_flow, trace, RAFT, Trainer, convert = map(
+        _needs_tensorflow, ("gradient_flow", "trace", "RAFT", "Trainer", "convert")
     )
 
 __all__ = [
@@ -59,6 +61,8 @@ __all__ = [
     "ConvGRU3D", "ConvGRUCell",
     "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D", "ConvLSTMCell", "Convolutional", "GRUCell", "LSTMCell",
     "SepConvGRU2D", "SepConvGRUCell", "SimpleRNN", "SimpleRNNCell", "Trainer", "convert", "datasets",
-    "explain", "export_onnx", "export_saved_model", "gradient_flow", "load_arrays", "load_torch_weights",
+    "explain", "export_litert",
+    "export_onnx", "export_saved_model", "gradient_flow", "load_arrays", "load_model",
+    "load_torch_weights",
     "plots", "reset_states", "trace",
 ]  # fmt: skip

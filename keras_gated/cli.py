@@ -4,6 +4,7 @@ import argparse
 import importlib
 import importlib.metadata
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -45,10 +46,14 @@ def _parser() -> argparse.ArgumentParser:
         "export", help=summary, **described(summary, "export model.keras -o model.onnx")
     )
     export.add_argument(
-        "model", type=Path, help="a .keras file, with our layers or stock ones; or a RAFT checkpoint"
+        "model", type=Path, help="a .keras or .h5 file of any Keras from 2.0 on, or a RAFT checkpoint"
     )
     export.add_argument(
-        "-o", "--output", type=Path, required=True, help="a .onnx file, or a folder for a SavedModel"
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        help="a .onnx or .tflite file, or a folder for a SavedModel",
     )
     export.add_argument(
         "--streaming", action="store_true", default=None, help="make the states inputs and outputs"
@@ -59,6 +64,20 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         metavar="[INPUT=]A,B,C",
         help="name the features in order, so that files are read by name; once for each input",
+    )
+    export.add_argument(
+        "--classes",
+        action="append",
+        default=[],
+        metavar="[OUTPUT=]A,B,C",
+        help="name the classes in order, so that results have labels; once for each output",
+    )
+    export.add_argument("--allow-missing", action="store_true", help="let NaN reach a model that fills it in")
+    export.add_argument(
+        "--weights", choices=["float32", "float16", "int8"], help="store the weights in this type"
+    )
+    export.add_argument(
+        "--lengths", action="store_true", help="give the graph optional inputs of row lengths"
     )
     export.add_argument(
         "--import",
@@ -79,40 +98,32 @@ def _demo(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    if not arguments.model.is_file():
+    if not arguments.model.exists():
         raise ValueError(f"There is no file {arguments.model}. Save one with `model.save('model.keras')`.")
-    import keras
-
     from keras_gated import api
 
     sys.path.insert(0, os.getcwd())
     for module in arguments.modules:
         importlib.import_module(module)
-    if arguments.model.suffix.lower() in CHECKPOINTS:
-        model = api.RAFT.from_checkpoint(arguments.model)
-    else:
-        try:
-            model = keras.saving.load_model(arguments.model, compile=False)
-        except Exception as error:  # a damaged archive raises errors of many kinds
-            cause = str(error).rpartition("Exception encountered: ")[2].split("Full object config")[0].strip()
-            raise ValueError(
-                f"Keras cannot load {arguments.model}: {cause}\n"
-                "If the model has classes of your own, name their module with --import."
-            ) from error
-    if arguments.output.suffix.lower() == ".onnx":
-        features = _features(arguments.features)
-        print(api.export_onnx(model, arguments.output, streaming=arguments.streaming, features=features))
-    elif arguments.features:
-        raise ValueError("Only an ONNX export stores --features. Give an output that ends in .onnx.")
-    else:
-        print(api.export_saved_model(model, arguments.output, streaming=arguments.streaming))
+    given = {name: _names(getattr(arguments, name)) for name in ("features", "classes")}
+    given |= {name: getattr(arguments, name) for name in ("allow_missing", "weights", "lengths")}
+    options: dict[str, Any] = {name: value for name, value in given.items() if value}
+    ending = arguments.output.suffix.lower()
+    if options and ending != ".onnx":
+        option = next(iter(options)).replace("_", "-")
+        raise ValueError(f"Only an ONNX export stores --{option}. Give an output that ends in .onnx.")
+    is_raft = arguments.model.suffix.lower() in CHECKPOINTS
+    model = (api.RAFT.from_checkpoint if is_raft else api.load_model)(arguments.model)
+    export: Any = {".onnx": api.export_onnx, ".tflite": api.export_litert}.get(ending, api.export_saved_model)
+    print(export(model, arguments.output, streaming=arguments.streaming, **options))
 
 
-def _features(choices: Sequence[str]) -> list[str] | dict[str, list[str]] | None:
-    pairs = [choice.rpartition("=")[::2] for choice in choices]
-    if any(target for target, _ in pairs):
-        return {target: split_names(names) for target, names in pairs}
-    return [name for choice in choices for name in split_names(choice)] or None
+def _names(choices: Sequence[str]) -> list[str] | dict[str, list[str]]:
+    """The values of an option that is given once for each tensor, or as one list. A name may hold "=" too."""
+    pairs = [re.fullmatch(r"([\w.:/-]+)=(.+)", choice) for choice in choices]
+    if pairs and all(pairs):
+        return {pair[1]: split_names(pair[2]) for pair in pairs if pair}
+    return [name for choice in choices for name in split_names(choice)]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -102,6 +102,16 @@ def policy_change(policy: keras.DTypePolicy) -> dict[str, Any]:
     return {"_dtype_policy": policy}
 
 
+def lookup_change(look_up: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+    """The attributes with which a lookup layer finds its indices by this function, from int64 keys."""
+    return {"_lookup_dense": look_up, "_key_dtype": "int64"}
+
+
+def mask_index(layer: Any) -> Any:
+    """What a lookup layer makes of its mask token."""
+    return layer._mask_value
+
+
 def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, weight: Any, training: bool) -> Tensor:
     """`model.compute_loss`, whether or not an override of it takes `training`."""
     return model._compute_loss(x, y, y_pred, weight, training)

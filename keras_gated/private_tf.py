@@ -76,31 +76,31 @@ def run_operation(
     ).outputs
 
 
-_interceptor = contextvars.ContextVar[Any]("interceptor", default=(None, None))
+_interceptors = contextvars.ContextVar[tuple[Any, ...]]("interceptors", default=())
 
 
 @contextlib.contextmanager
 def intercepting(handler: Callable[..., tf.Operation]) -> Iterator[None]:
     """Have `handler(kind, inputs, attributes, create)` make each operation that this thread traces.
 
-    It calls `create(inputs)`, with those or others. Tapes see the inputs that it chose.
+    It calls `create(inputs)`, with those or others, which asks the handlers that were there before it.
+    Tapes see the inputs that it chose.
     """
     graph = tf.compat.v1.get_default_graph()
 
     def create(kind: str, inputs: Any, *args: Any, **kwargs: Any) -> tf.Operation:
-        usual, (own, handle) = (
-            functools.partial(FuncGraph._create_op_internal, graph, kind),
-            _interceptor.get(),
-        )
-        if own is not graph:
-            return usual(inputs, *args, **kwargs)
-        return handle(kind, inputs, kwargs.get("attrs") or {}, lambda x: usual(list(x), *args, **kwargs))
+        def ask(handlers: list[Any], given: Any) -> tf.Operation:
+            if not handlers:
+                return FuncGraph._create_op_internal(graph, kind, list(given), *args, **kwargs)
+            return handlers[-1](kind, given, kwargs.get("attrs") or {}, functools.partial(ask, handlers[:-1]))
 
-    graph._create_op_internal, token = create, _interceptor.set((graph, handler))
+        return ask([handle for own, handle in _interceptors.get() if own is graph], inputs)
+
+    graph._create_op_internal, token = create, _interceptors.set((*_interceptors.get(), (graph, handler)))
     try:
         yield
     finally:
-        _interceptor.reset(token)
+        _interceptors.reset(token)
 
 
 def constant_value(tensor: tf.Tensor) -> Any:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_gated import private
 
 TOLERANCE = {"float16": 2e-2, "bfloat16": 5e-2, "float32": 2e-4, "float64": 1e-6}
+_UNKNOWN = ["zq-unknown", "Ünknöwn\u00a0İ", "未知", "<br />x.y"]
 
 
 class MismatchError(ValueError):
@@ -28,7 +29,8 @@ def input_specs(model: keras.Model, example: Any = None) -> Any:
     """
 
     def spec(x: Any, name: str | None = None) -> tf.TensorSpec:
-        dtype = keras.backend.standardize_dtype(x.dtype)
+        is_text = isinstance(x, np.ndarray) and x.dtype.kind in "OSUT"
+        dtype = "string" if is_text else keras.backend.standardize_dtype(x.dtype)
         dtype = model.variable_dtype if isinstance(x, np.ndarray) and dtype == "float64" else dtype
         return tf.TensorSpec([None, *x.shape[1:]], dtype, name or getattr(x, "name", None))
 
@@ -37,7 +39,14 @@ def input_specs(model: keras.Model, example: Any = None) -> Any:
             f"Model '{model.name}' has no weights yet. Start it with `keras.Input`, or call it once."
         )
     if example is not None:
-        return keras.tree.map_structure(lambda x: spec(x if hasattr(x, "name") else np.asarray(x)), example)
+        given = keras.tree.map_structure(lambda x: spec(x if _is_spec(x) else np.asarray(x)), _whole(example))
+        flat, own = keras.tree.flatten(given), keras.tree.flatten(private.declared_inputs(model))
+        is_data = not any(map(_is_spec, keras.tree.flatten(example)))
+        if is_data and [x.shape.rank for x in flat] == [len(x.shape) for x in own]:
+            return keras.tree.pack_sequence_as(
+                given, list(map(spec, own))
+            )  # the model knows which axes are free
+        return given
     if declared := private.declared_inputs(model):
         return keras.tree.map_structure(spec, declared[0])
     shape = (model.get_build_config() or {}).get("input_shape")
@@ -48,15 +57,51 @@ def input_specs(model: keras.Model, example: Any = None) -> Any:
     )
 
 
+def example_arrays(example: Any, specs: Sequence[tf.TensorSpec]) -> list[np.ndarray]:
+    """The flat values of an example, in the types of `specs`. None if it has only specs."""
+    given = [] if example is None else keras.tree.flatten(_whole(example))
+    if any(map(_is_spec, given)):
+        return []
+    return [np.asarray(x).astype(s.dtype.as_numpy_dtype) for x, s in zip(given, specs, strict=False)]
+
+
+def _is_spec(x: Any) -> bool:
+    return isinstance(x, tf.TensorSpec | keras.KerasTensor)
+
+
+def _whole(example: Any) -> Any:
+    """A list of strings is one batch, and not several inputs."""
+    if isinstance(example, dict):
+        return {key: _whole(value) for key, value in example.items()}
+    if not isinstance(example, list | tuple):
+        return example
+    is_text = all(isinstance(value, str) for value in keras.tree.flatten(example))
+    return (
+        np.array(example, object)
+        if is_text and isinstance(example, list)
+        else type(example)(map(_whole, example))
+    )
+
+
 def make_input(
     random: np.random.Generator,
     model: keras.Model,
     spec: tf.TensorSpec,
     shape: Sequence[int],
     vocabulary: int | None,
+    words: int = 9,
 ) -> np.ndarray:
-    """Random values, with some whole steps set to each value that the model masks."""
+    """Random values, with some whole steps set to each value that the model masks.
+
+    A text that the model cuts into tokens has at least so many `words`.
+    """
     dtype = spec.dtype.as_numpy_dtype
+    if spec.dtype == tf.string:
+        return _make_text(random, model, shape, words)
+    if not (vocabulary or spec.dtype.is_floating) and (
+        keys := _keys(model, keras.layers.IntegerLookup, [-7, 2**30])
+    ):
+        return random.choice(keys, shape).astype(dtype)
     if vocabulary or not spec.dtype.is_floating:
         tokens = random.integers(0, vocabulary or 2, shape)
         return np.where(random.random(shape) < 0.2, 0, tokens).astype(dtype)
@@ -67,8 +112,47 @@ def make_input(
     return values.astype(dtype)
 
 
+def _keys(model: keras.Model, kind: type, unknown: list[Any]) -> list[Any]:
+    """Values that the model's lookups of a kind know, and others if they all take those."""
+    lookups = [layer for layer in private.all_layers(model) if isinstance(layer, kind)]
+    lookups = [layer for layer in lookups if not layer.invert]
+    known = [layer.get_vocabulary(include_special_tokens=False) for layer in lookups]
+    closed = [set(own) for own, layer in zip(known, lookups, strict=True) if not layer.num_oov_indices]
+    if closed:
+        return sorted(set.intersection(*closed))
+    return [key for own in known for key in [*own[:20], *own[-5:], *unknown]]
+
+
+def _make_text(
+    random: np.random.Generator, model: keras.Model, shape: Sequence[int], words: int
+) -> np.ndarray:
+    keys = np.array(_keys(model, keras.layers.StringLookup, _UNKNOWN) or _UNKNOWN, object)
+    if (
+        len(shape) > 2
+        or shape[1:] not in ([], [1])
+        or not any(isinstance(layer, keras.layers.TextVectorization) for layer in private.all_layers(model))
+    ):
+        return random.choice(keys, shape)
+    styles = (str, str, str.upper, "{}, ".format, " ({}!)\t".format)
+    texts = [
+        " ".join(
+            styles[random.integers(len(styles))](key)
+            for key in random.choice(keys, 2 * words + 3 * (row % 4))
+        )
+        for row in range(shape[0])
+    ]
+    return np.array(texts, object).reshape(shape)
+
+
+def is_finite(output: Any) -> bool:
+    values = np.asarray(output)
+    return values.dtype.kind != "f" or bool(np.isfinite(values).all())
+
+
 def scale_of(output: Any) -> float:
     """The largest finite magnitude in an output."""
+    if np.asarray(output).dtype.kind == "O":
+        return 0.0
     values = np.abs(np.asarray(output).astype(np.float64))
     return float(values[np.isfinite(values)].max(initial=0))
 
@@ -82,6 +166,10 @@ def check_same(
     """
     worst = 0.0
     for index, pair in enumerate(zip(keras.tree.flatten(actual), keras.tree.flatten(expected), strict=True)):
+        if np.asarray(pair[1]).dtype.kind == "O":  # strings count as numbers that are equal or not
+            words: dict[bytes, int] = {}
+            number = np.vectorize(lambda s, w=words: w.setdefault(tf.compat.as_bytes(s), len(w)), [int])
+            pair = number(pair[0]), number(pair[1])
         got, want = (np.asarray(x).astype(np.float64) for x in pair)
         if got.shape != want.shape:
             raise MismatchError(f"{what}: output {index} has the shape {got.shape}, not {want.shape}.")

@@ -14,18 +14,18 @@ if TYPE_CHECKING:
     from serving.files.job import predict_file as predict_file
     from serving.files.source import ReadOptions as ReadOptions
     from serving.flow.estimator import FlowEstimator as FlowEstimator
-    from serving.predictor import Predictor as Predictor
-    from serving.streams import Stream as Stream
+    from serving.runtime.predictor import Predictor as Predictor
+    from serving.runtime.streams import Stream as Stream
 
 # Each public name and its module, which is imported on first use so that commands start quickly.
 _EXPORTS = {
     "FlowEstimator": "serving.flow.estimator",
     "ModelError": "serving.errors",
-    "Predictor": "serving.predictor",
+    "Predictor": "serving.runtime.predictor",
     "ReadOptions": "serving.files.source",
     "RecordError": "serving.errors",
     "ServingError": "serving.errors",
-    "Stream": "serving.streams",
+    "Stream": "serving.runtime.streams",
     "predict_file": "serving.files.job",
 }
 __all__ = list(_EXPORTS)

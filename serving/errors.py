@@ -34,5 +34,12 @@ class RecordError(ServingError):
 
 def check_count(name: str, value: object) -> None:
     """Raise ServingError unless an argument is a whole number of 1 or more."""
-    if not isinstance(value, numbers.Integral) or value < 1:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
         raise ServingError(f"{name} must be a whole number of 1 or more, not {value!r}.")
+
+
+def newer_format(what: object, version: int, known: int) -> ServingError:
+    """The error for a file that a later release wrote."""
+    return ServingError(
+        f"{what} has format {version}, and this release reads up to {known}. Upgrade keras-gated."
+    )

@@ -17,6 +17,8 @@ def dumps(value: Any) -> bytes:
 
 def array(values: np.ndarray) -> Any:
     """Prepare an array for `dumps`. NaN and Infinity are spelled out, where orjson would write null."""
+    if values.dtype.kind == "O":
+        return values.tolist()
     if values.dtype.kind == "f" and not np.isfinite(values).all():
         return orjson.Fragment(json.dumps(values.tolist(), separators=(",", ":")))
     return np.ascontiguousarray(values) if values.ndim else values[()]

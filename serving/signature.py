@@ -1,17 +1,19 @@
 """What the exporter tells the server: one typed record in the ONNX file's metadata."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from serving.errors import newer_format
+
 METADATA_KEY = "keras_gated.signature"
 FLOW_METADATA_KEY = "keras_gated.flow"
 FORMAT = 3
-# The format that added each field. A file is written in the oldest that holds the fields it uses.
-_SINCE = {"features": 2, "resizes": 3, "min_steps": 3, "is_whole": 3, "counts": 3, "flush": 3}
+TEXT = "object"  # the type of strings, as NumPy holds them
 
 Batching = Literal["padded", "equal", "single"]
 
@@ -35,18 +37,45 @@ def resized(steps: Any, resizes: Sequence[Resize]) -> Any:
 
 
 @dataclass(frozen=True)
+class Text:
+    """How strings become the ids that a graph takes.
+
+    Attributes:
+        words: Each id's word, or None for an id that no word has.
+        unknown, buckets: The first id for other words, and how many there are. Among several, a word's
+            64-bit FarmHash fingerprint chooses. With none, such a word is an error.
+        cleaning: What is done to a string first, in order: `("lower", ENCODING)`, `("upper", ENCODING)`,
+            `("strip",)`, `("wrap", BEFORE, AFTER)` and `("replace", RE2_PATTERN, REPLACEMENT, COUNT)`.
+            With the encoding "" only ASCII changes case, and the count -1 replaces every match.
+        split: "category" gives each string one id. The others cut a record's one string into steps: at
+            "whitespace", at the "separator", into "characters", or "never".
+        ngrams: The sizes of the runs of those that count as words.
+        is_counted: Whether the graph takes the count of each id, and not the ids.
+    """
+
+    words: tuple[str | None, ...] = field(repr=False)
+    unknown: int
+    buckets: int = 1
+    cleaning: tuple[tuple[Any, ...], ...] = ()
+    split: Literal["category", "whitespace", "separator", "characters", "never"] = "category"
+    separator: str = ""
+    ngrams: tuple[int, ...] = (1,)
+    is_counted: bool = False
+
+
+@dataclass(frozen=True)
 class Tensor:
     """One of the model's own inputs or outputs.
 
     Attributes:
         name: Its name in the ONNX graph.
-        dtype: A NumPy type name.
+        dtype: A NumPy type name. Text is "object".
         shape: The shape of one record, without the batch axis. None is a free axis.
         clock: Set when axis 0 of `shape` is time. Tensors with the same clock have the same number
             of steps in any one record, so an output is trimmed to the length of that clock's inputs.
-        lengths: For an input with a clock, in a model that may be padded: the name of the optional
-            int32 graph input, of shape (batch,), that takes each row's count of steps. Rows are padded
-            at the end with zeros, and a count may be 0. Left out, every row is whole.
+        lengths: For an input with a clock, in a model that may be padded: the name of the int32
+            vector with each row's count of steps. Rows are padded at the end with zeros, and a count may
+            be 0. Its default makes every row whole. None if no result depends on it.
         vocabulary: For an input of tokens, which must be whole numbers from 0 to `vocabulary - 1`.
         features: For an input, the names of the values on its last axis, if they are known. An input that
             is one number a step has one name.
@@ -56,6 +85,11 @@ class Tensor:
             encoder's outputs for a decoder.
         counts: For an output of a streaming export that holds steps back, the int32 graph output that has
             each row's number of steps.
+        classes: For an output, the names of the classes that its last axis scores.
+        threshold: Where that axis has one score for two classes, the score above which it is the second.
+        allow_missing: For an input, whether it may hold NaN or, if it is text, missing values.
+        ids: For an input of text, the graph inputs that it is turned into. It is none itself.
+        text: For one of those, how.
     """
 
     name: str
@@ -69,6 +103,20 @@ class Tensor:
     min_steps: int = 0
     is_whole: bool = False
     counts: str | None = None
+    classes: tuple[str, ...] = ()
+    threshold: float = 0.5
+    allow_missing: bool = False
+    ids: tuple["Tensor", ...] = ()
+    text: Text | None = None
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype == TEXT
+
+    @property
+    def is_category(self) -> bool:
+        """Whether it is text that is looked up whole."""
+        return any(feed.text and feed.text.split == "category" for feed in self.ids)
 
 
 @dataclass(frozen=True)
@@ -110,6 +158,9 @@ class Signature:
         routes: For each recurrent layer, the ONNX operator that runs it and why.
         flush: For a streaming export that holds steps back, the int32 graph input, of shape (batch,), that is
             1 where a row's sequence ends with this chunk. The steps that were held back then come out.
+        promoted: The `lengths` that are constants in the file, and become inputs when `serving` loads it.
+            An input with a default would make onnxruntime warn, and other runtimes cannot feed one.
+        is_random: Whether the model draws random numbers.
     """
 
     inputs: tuple[Tensor, ...]
@@ -120,17 +171,27 @@ class Signature:
     output_form: Literal["array", "list", "dict"] = "array"
     routes: tuple[str, ...] = ()
     flush: str | None = None
+    promoted: tuple[str, ...] = ()
+    is_random: bool = False
+
+    @cached_property
+    def feeds(self) -> tuple[Tensor, ...]:
+        """The inputs as the graph takes them, with ids in place of text."""
+        return tuple(feed for tensor in self.inputs for feed in tensor.ids or [tensor])
+
+    def with_feeds(self, change: Callable[[Tensor], Tensor]) -> "Signature":
+        """A copy in which each of `feeds` is changed."""
+        inputs = [replace(t, ids=tuple(map(change, t.ids))) if t.ids else change(t) for t in self.inputs]
+        return replace(self, inputs=tuple(inputs))
+
+    def narrowed(self, batching: Batching, reason: str) -> "Signature":
+        """A copy for a model that may not be padded. It keeps its lengths only to be given no steps."""
+        own = replace(self, batching=batching, reason=reason)
+        return own if self.flush else replace(own, promoted=()).with_feeds(lambda t: replace(t, lengths=None))
 
     def to_metadata(self) -> dict[str, str]:
-        """Return the entries to store in the ONNX file's metadata, in the oldest format that holds them."""
-        fields, version = asdict(self), 1
-        for entry in (fields, *fields["inputs"], *fields["outputs"]):
-            for name in entry.keys() & _SINCE:
-                if entry[name]:
-                    version = max(version, _SINCE[name])
-                else:
-                    del entry[name]
-        return {METADATA_KEY: json.dumps({"format": version, **fields})}
+        """Return the entries to store in the ONNX file's metadata."""
+        return {METADATA_KEY: json.dumps({"format": FORMAT, **_plain(self)})}
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> "Signature":
@@ -142,19 +203,29 @@ class Signature:
                 "it has no keras-gated signature. Export the Keras model with `keras-gated export`."
             )
         try:
-            fields = json.loads(metadata[METADATA_KEY])
-            version = fields.pop("format")
+            stored = json.loads(metadata[METADATA_KEY])
+            version = stored.pop("format")
             if version <= FORMAT:
-                for key, kind in (("inputs", Tensor), ("outputs", Tensor), ("states", State)):
-                    fields[key] = tuple(kind(**_frozen(entry)) for entry in fields[key])
-                return cls(**_frozen(fields))
+                return _built(cls, stored)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"its signature is damaged ({error!r}). Export the model again.") from error
-        raise ValueError(
-            f"it has format {version}, and this release reads up to {FORMAT}. Upgrade keras-gated."
-        )
+        raise newer_format("it", version, FORMAT)
 
 
-def _frozen(fields: Mapping[str, Any]) -> dict[str, Any]:
-    frozen = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
-    return frozen | ({"resizes": tuple(Resize(*r) for r in fields["resizes"])} if "resizes" in fields else {})
+_PARTS: dict[str, Any] = dict.fromkeys(("inputs", "outputs", "ids"), Tensor) | {"states": State, "text": Text}
+
+
+def _plain(value: Any) -> Any:
+    """For JSON, without the fields that have their defaults."""
+    if is_dataclass(value):
+        own = ((part, getattr(value, part.name)) for part in fields(value))
+        return {part.name: _plain(x) for part, x in own if part.default is MISSING or x != part.default}
+    return list(map(_plain, value)) if isinstance(value, tuple) else value
+
+
+def _built(kind: Any, stored: Any) -> Any:
+    """Undo `_plain`."""
+    if isinstance(stored, dict):
+        parts = {name: _built(_PARTS.get(name), value) for name, value in stored.items()}
+        return kind(**parts | {n: tuple(Resize(*r) for r in parts[n]) for n in parts.keys() & {"resizes"}})
+    return tuple([_built(kind, value) for value in stored]) if isinstance(stored, list) else stored

@@ -17,7 +17,19 @@ ORDER = [
         "datasets",
         "plots",
     ),
-    *("cells", "loop", "layers", "padding", "weights", "insight", "training", "export", "raft"),
+    *(
+        "cells",
+        "loop",
+        "layers",
+        "padding",
+        "weights",
+        "loading",
+        "insight",
+        "training",
+        "onnx_ops",
+        "raft",
+        "export",
+    ),
     *("api", "demo", "cli", "__init__"),
 ]
 

@@ -9,6 +9,8 @@ from keras import ops
 from keras_gated import arguments
 from keras_gated.tensors import Tensor, Tensors, dimensions
 
+RATES = ("dropout", "recurrent_dropout", "drop_connect", "zoneout")
+
 
 class Noise(NamedTuple):
     """Scaled masks that hold for a whole sequence: none, one, or one for each gate."""

@@ -1,35 +1,13 @@
 """Lets an export replace an earlier export of its own kind, and nothing else."""
 
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from serving.atomic import replacing
-from serving.signature import FLOW_METADATA_KEY, METADATA_KEY
-
-
-@contextmanager
-def publishing(path: str | os.PathLike[str], require: Callable[[Path], None]) -> Iterator[Path]:
-    """Yield a draft that then replaces `path`. `require` is asked before and after the export."""
-    require(Path(path))
-    with replacing(path) as draft:
-        yield draft
-        require(Path(path))
-
-
-def sequence_onnx(path: Path) -> None:
-    """Refuse a path that holds anything but a sequence model that we exported as ONNX."""
-    _require_onnx(path, METADATA_KEY, "a sequence model")
-
-
-def flow_onnx(path: Path) -> None:
-    """Refuse a path that holds anything but a RAFT that we exported as ONNX."""
-    _require_onnx(path, FLOW_METADATA_KEY, "RAFT")
+from serving.signature import METADATA_KEY
 
 
 def saved_model(path: Path) -> None:
@@ -60,18 +38,32 @@ def _files_of(folder: Path) -> set[Path]:
     return {Path(str(name)) for name in names} if graphs else set()
 
 
-def _require_onnx(path: Path, key: str, kind: str) -> None:
+def onnx_file(path: Path, key: str, kind: str) -> None:
+    """Refuse a path that holds anything but an ONNX file with this key in its metadata."""
+
+    def is_ours(content: bytes) -> bool:
+        try:
+            return key in (entry.key for entry in onnx.ModelProto.FromString(content).metadata_props)
+        except DecodeError:
+            return False
+
+    _require_file(path, is_ours, f"ONNX export of {kind}")
+
+
+def litert_file(path: Path) -> None:
+    """Refuse a path that holds anything but a LiteRT file that we exported."""
+    _require_file(
+        path, lambda content: content[4:8] == b"TFL3" and METADATA_KEY.encode() in content, "LiteRT export"
+    )
+
+
+def _require_file(path: Path, is_ours: Callable[[bytes], bool], kind: str) -> None:
     if path.is_dir():
-        raise ValueError(f"{path} is a folder. Give the name of a file, such as model.onnx.")
+        raise ValueError(f"{path} is a folder. Give the name of a file.")
     if not path.exists() or (path.is_file() and not path.stat().st_size):
         return
-    try:
-        fits = path.is_file() and path.stat().st_size < 2**31
-        entries = onnx.ModelProto.FromString(path.read_bytes()).metadata_props if fits else ()
-    except DecodeError:
-        entries = ()
-    if key not in (entry.key for entry in entries):
+    if not (path.is_file() and path.stat().st_size < 2**31 and is_ours(path.read_bytes())):
         raise ValueError(
-            f"{path} exists, and is not an earlier ONNX export of {kind} by keras-gated. Choose another "
-            "name, or remove that file first."
+            f"{path} exists, and is not an earlier {kind} by keras-gated. Choose another name, or remove "
+            "that file first."
         )

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from keras_gated import private
-from keras_gated.padding.rules import time_distributed
+from keras_gated.layers.time_distributed import WRAPPERS, each_step
 from keras_gated.padding.stand_ins import on_plain_loop, standing_in, stateless
 
 
@@ -18,18 +18,26 @@ def for_inference(layer: Any) -> dict[str, Any]:
     changes = stateless(layer) | on_plain_loop(layer)
     if isinstance(layer, keras.layers.RNN):
         changes["unroll"] = False
-    if type(layer) is keras.layers.TimeDistributed:
-        changes["call"] = functools.partial(time_distributed, layer)
+    if type(layer) in WRAPPERS:
+        changes["call"] = functools.partial(each_step, layer)
     if layer.dtype_policy.name.startswith("mixed"):
         changes |= private.policy_change(keras.DTypePolicy("float32"))
     return changes
+
+
+def row_by_row(layer: Any) -> dict[str, Any]:
+    """Have a stand-in that scales by the whole batch's peak take each row alone, as an export does."""
+    if type(layer) is not keras.layers.MelSpectrogram:
+        return {}
+    call = layer.call
+    return {"call": lambda inputs: tf.map_fn(call, inputs) if inputs.shape.rank == 2 else call(inputs)}
 
 
 def inferring(model: keras.Model, action: Callable[..., Any] | None = None) -> Callable[..., Any]:
     """A function that calls the model's stand-in for inference, or gives it and its arguments to `action`."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with standing_in(model, for_inference) as stand_in:
+        with standing_in(model, for_inference, row_by_row) as stand_in:
             return action(stand_in, *args, **kwargs) if action else stand_in(*args, **kwargs)
 
     return run

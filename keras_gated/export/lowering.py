@@ -1,15 +1,22 @@
 """How layers are traced for an exported file."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import keras
 import tensorflow as tf
 
-from keras_gated.export import native, planar
+from keras_gated import private
+from keras_gated.cells.noise import RATES
+from keras_gated.export import fourier, litert_loop, substitutes
 from keras_gated.export.inference import for_inference
+from keras_gated.export.noise import Noise
+from keras_gated.export.onnx import native, planar
+from keras_gated.export.text import TextInputs
 from keras_gated.layers.bidirectional import halves, is_ours, merge
 from keras_gated.layers.rnn import RNN
 from keras_gated.loop import plain
@@ -38,31 +45,54 @@ class Route:
         return f"{self.layer}: {self.operator} ({self.reason})"
 
 
-class ExportedCall(PaddedCall):
-    """A `PaddedCall` for inference.
+@dataclass
+class Lowering:
+    """What the traces of one export share.
 
-    Args:
-        model, carry: See `PaddedCall`.
+    Attributes:
+        target: The format.
+        structure: The model's inputs, nested.
         twins: Our layers to run in place of stock ones, by the stock layer's id.
-        onnx: Whether the graph is for ONNX, and so may hold its operators.
-        rnn_operator: Whether the RNN operator is among those. Its tanh loses the digits of values near 0.
+        text: If the graph takes ids in place of text, and has no tables, how.
+        rnn_operator: Whether ONNX's RNN operator may be used. Its tanh loses the digits of values near 0.
     """
 
-    def __init__(
-        self, model: keras.Model, carry: Carry | None, twins: dict[int, Any], onnx: bool, rnn_operator: bool
-    ) -> None:
-        super().__init__(model, carry, for_inference)
-        self.twins, self.onnx, self.rnn_operator = twins, onnx, rnn_operator
+    target: Literal["ONNX", "SavedModel", "LiteRT"]
+    structure: Any
+    noise: Noise = field(default_factory=Noise)
+    twins: dict[int, Any] = field(default_factory=dict)
+    text: TextInputs | None = None
+    rnn_operator: bool = True
+
+
+class ExportedCall(PaddedCall):
+    """A `PaddedCall` for inference, on the graph's flat inputs."""
+
+    counts_tokens = False
+
+    def __init__(self, model: keras.Model, carry: Carry | None, lowering: Lowering) -> None:
+        super().__init__(model, carry, for_inference, *[lowering.text.changes] if lowering.text else [])
+        self.lowering, self.twins, self.onnx = lowering, lowering.twins, lowering.target == "ONNX"
         self.routes: dict[Route, None] = {}
         self.vocabularies: dict[object, int] = {}
 
     def __call__(self, inputs: Any, clocks: Sequence[Clock | None], training: bool) -> Any:
-        outputs = super().__call__(inputs, clocks, training)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.lowering.noise.replacing())
+            if self.lowering.text:
+                stack.enter_context(self.lowering.text.passing_ids())
+                stack.enter_context(fourier.as_products())
+                stack.enter_context(substitutes.in_use())
+            outputs = super().__call__(inputs, clocks, training)
         if self.carry is not None and not self.carry.slots:  # a model with no memory streams too
-            rows = dimensions(keras.tree.flatten(inputs)[0])[:1]
-            flag = self.carry.open("started", tf.zeros(rows), is_flag=True)
+            flag = self.carry.open("started", tf.zeros(dimensions(inputs[0])[:1]), is_flag=True)
             flag.value = tf.maximum(flag.value, 1.0)
         return outputs
+
+    def arrange(self, inputs: Any) -> Any:
+        with self.labels.paused():
+            flat = self.lowering.text.model_inputs(inputs) if self.lowering.text else inputs
+        return keras.tree.pack_sequence_as(self.lowering.structure, flat)
 
     def run_other(self, layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if isinstance(layer, keras.layers.Embedding) and tf.is_symbolic_tensor(tokens := args[0]):
@@ -112,7 +142,15 @@ class ExportedCall(PaddedCall):
         if resumed:
             states, zero, begun = [resumed.state], [False], [begun[0] or resumed.begun]
 
-        found = self._run(layer.name, parts, x, states, zero, mask, lengths)
+        rates = [getattr(part, name, 0) for part in private.all_layers(layer) for name in RATES]
+        if training and any(keras.tree.flatten(rates)):
+            self.routes[
+                Route(layer.name, "Loop", "it is called with training=True, so its dropout stays")
+            ] = None
+            valid, loop = without_padding(mask, lengths, x), functools.partial(self._loop, is_noisy=True)
+            found = [part.run(x, s, valid, True, loop=loop) for part, s in zip(parts, states, strict=True)]
+        else:
+            found = self._run(layer.name, parts, x, states, zero, mask, lengths)
         if resumed:
             stepped = tf.reduce_any(mask, 1) if mask is not None else None if lengths is None else lengths > 0
             resumed.keep(found[0].state, stepped)
@@ -122,11 +160,13 @@ class ExportedCall(PaddedCall):
         ]
         return merge(layer, results) if pair else results[0]
 
-    def _loop(self, run: Run) -> Result:
+    def _loop(self, run: Run, is_noisy: bool = False) -> Result:
         """The `Loop` for a layer that no operator runs."""
         run, cell = dataclasses.replace(run, unroll=False), run.recurrence.cell
-        if self.onnx and planar.applies(cell):
+        if self.onnx and not is_noisy and planar.applies(cell):
             return planar.loop(run)
+        if self.lowering.target == "LiteRT":
+            return plain.loop(run, hoist=True, repeat=litert_loop.repeat)
         return plain.loop(run, hoist=self.onnx)
 
     def _run(
@@ -151,8 +191,10 @@ class ExportedCall(PaddedCall):
 
         if len(parts) > 1 and not native.can_pair(*parts):
             return [self._run(f"{name}/{p.name}", [p], x, [s], [z], mask, lengths)[0] for p, s, z in each]
-        obstacle = native.obstacle(parts[0]) if self.onnx else "a SavedModel uses TensorFlow's own operations"
-        if not (obstacle or self.rnn_operator) and native.OPERATORS[type(parts[0].cell)] == "RNN":
+        obstacle = (
+            native.obstacle(parts[0]) if self.onnx else f"{self.lowering.target} runs its own operations"
+        )
+        if not (obstacle or self.lowering.rnn_operator) and native.OPERATORS[type(parts[0].cell)] == "RNN":
             obstacle = "onnxruntime's RNN operator failed the check, as it does for very small states"
         if obstacle:
             self.routes[Route(name, "Loop", obstacle)] = None

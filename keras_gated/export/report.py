@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from keras_gated.export.lowering import Route
+from serving.flow.signature import FlowSignature
 from serving.signature import Signature
 
 
@@ -13,28 +15,55 @@ class Report:
 
     Attributes:
         path: The file or folder written.
-        signature: Its inputs, outputs and states, and which records may share a batch.
+        signature: Its inputs, outputs and states, and which records may share a batch. For RAFT, its size.
         routes: How each recurrent layer runs, and why.
-        max_error: The largest difference from Keras in the check, relative to the output's scale.
+        max_error: The largest difference from Keras in the check, relative to the output's scale, with the
+            weights as they are stored.
+        weights: The type that they are stored in.
+        float32_error: That difference before they were rounded, which the check limits.
     """
 
     path: Path
-    signature: Signature
+    signature: Any
     routes: tuple[Route, ...]
     max_error: float
+    weights: str
+    float32_error: float
 
     def __str__(self) -> str:
-        signature = self.signature
         lines = [f"Exported {self.path}; largest difference from Keras {self.max_error:.1e}"]
-        for title, tensors in (
-            ("input", signature.inputs),
-            ("state", signature.states),
-            ("output", signature.outputs),
-        ):
-            lines += [f"  {title} {t.name}: {t.dtype} {(None, *t.shape)}" for t in tensors]
-        lines += [f"  features of {t.name}: {', '.join(t.features)}" for t in signature.inputs if t.features]
-        lines += [f"  layer {route}" for route in self.routes]
-        if signature.reason:
-            content = "one record" if signature.batching == "single" else "equal shapes"
-            lines.append(f"  batches hold {content}: {signature.reason}")
-        return "\n".join(lines)
+        if self.weights != "float32":
+            lines.append(f"weights in {self.weights}; in float32 the difference is {self.float32_error:.1e}")
+        is_flow = isinstance(self.signature, FlowSignature)
+        return "\n  ".join(lines + (_flow(self.signature) if is_flow else _sequences(self.signature)))
+
+
+def _sequences(signature: Signature) -> list[str]:
+    groups: Any = (("input", signature.inputs), ("state", signature.states), ("output", signature.outputs))
+    lines = [
+        f"{title} {t.name}: {t.dtype.replace('object', 'text')} {(None, *t.shape)}"
+        for title, tensors in groups
+        for t in tensors
+    ]
+    lines += [f"features of {t.name}: {', '.join(t.features)}" for t in signature.inputs if t.features]
+    lines += [f"{len(t.classes)} classes of {t.name} have names" for t in signature.outputs if t.classes]
+    lines += [f"{t.name} may have missing values" for t in signature.inputs if t.allow_missing]
+    lines += [f"layer {route}" for route in signature.routes]
+    if signature.reason:
+        content = "one record" if signature.batching == "single" else "equal shapes"
+        lines.append(f"batches hold {content}: {signature.reason}")
+    if signature.is_random:
+        lines.append(
+            "the model is random: it was compared with Keras on fixed noise, and its results were seen to "
+            "vary; the noise itself is the runtime's, and was not compared"
+        )
+    return lines
+
+
+def _flow(signature: FlowSignature) -> list[str]:
+    return [
+        f"RAFT-{signature.size}",
+        "inputs frame1, frame2: float32 (batch, height, width, 3), RGB from 0 to 255",
+        "optional inputs iterations, initial_flow",
+        "output flow: float32 (batch, height, width, 2), in pixels",
+    ]

@@ -1,60 +1,80 @@
-"""`export_saved_model`."""
+"""Sequence models and RAFT as SavedModels."""
 
-import os
+import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from keras_gated import private
 from keras_gated.export import destination
-from keras_gated.export.inference import on_cpu
-from keras_gated.export.report import Report
-from keras_gated.export.traced import Traced, is_streaming
-from keras_gated.export.verify import Checker, Feed
+from keras_gated.export.inference import inferring
+from keras_gated.export.traced import Traced
+from keras_gated.export.verify import Feed, Runner
+from serving.flow.signature import MIN_SIDE, FlowSignature
 
 
-def export_saved_model(
-    model: keras.Model, path: str | os.PathLike[str], *, streaming: bool | None = None, example: Any = None
-) -> Report:
-    """Write a SavedModel that loads with TensorFlow alone, after checking it against Keras.
+class SavedModel:
+    """A `Format`."""
 
-    The loaded object and its `serve` take and return what the model does. A streaming export's take
-    `(inputs, states)` and return `(outputs, states)`, and `initial_state(batch_size)` gives the first
-    states. If the model holds steps back, give its last chunk to `flush`. The signature "serving_default"
-    takes and returns flat tensors by name.
+    name: ClassVar[str] = "SavedModel"
+    require = staticmethod(destination.saved_model)
 
-    Args:
-        model, streaming, example: See `export_onnx`.
-        path: The folder to write. It may hold an earlier SavedModel, but nothing else.
-    """
-    if hasattr(model, "write_saved_model"):  # RAFT, which is no sequence model
-        return model.write_saved_model(path)
-    streaming = is_streaming(model, streaming)
-    with on_cpu(), destination.publishing(path, destination.saved_model) as draft:
-        traced = Traced(model, example, streaming, onnx=False)
-        tf.saved_model.save(*_module(traced, draft))
-        loaded = tf.saved_model.load(str(draft))
-        specs = traced.specs + traced.states
+    def __init__(self, traced: Any) -> None:
+        self.traced = traced
+
+    def write(self, path: Path, weights: str) -> None:
+        module, signatures = self.module()
+        shutil.rmtree(path, ignore_errors=True)
+        tf.saved_model.save(module, str(path), signatures)
+
+    def module(self) -> tuple[tf.Module, dict[str, Any]]:
+        return _module(self.traced)
+
+    def reload(self, path: Path) -> Runner:
+        loaded, specs = tf.saved_model.load(str(path)), self.traced.specs + self.traced.states
 
         def run(feed: Feed) -> Feed:
             results = loaded.flat(*(feed[spec.name] for spec in specs))
             return {name: value.numpy() for name, value in results.items()}
 
-        checker = Checker(traced, run, example)
-        checker.check()
-    return Report(Path(path), traced.signature, traced.routes, checker.worst)
+        return run
+
+    def seal(self, path: Path) -> None:
+        """TensorFlow's own signatures say all that it needs."""
 
 
-def _module(traced: Traced, folder: Path) -> tuple[tf.Module, str, Any]:
-    """The arguments of `tf.saved_model.save`."""
+class FlowSavedModel(SavedModel):
+    """RAFT. The loaded object and its `serve` take `((frame1, frame2), iterations, initial_flow)`.
+
+    The last two are optional. The signature "serving_default" takes `frame1`, `frame2` and `iterations`,
+    "warm_start" takes `initial_flow` too, and both give `flow`.
+    """
+
+    def module(self) -> tuple[tf.Module, dict[str, Any]]:
+        return _flow_module(self.traced.model)
+
+    def reload(self, path: Path) -> Runner:
+        loaded = tf.saved_model.load(str(path))
+        return lambda feed: {"flow": loaded.serve((feed.pop("frame1"), feed.pop("frame2")), **feed).numpy()}
+
+
+def _module(traced: Traced) -> tuple[tf.Module, dict[str, Any]]:
     signature, count = traced.signature, len(traced.specs)
     module = tf.Module()
     module.flat = tf.function(
         lambda *x: traced.call(x[:count], x[count:]), traced.specs + traced.states, autograph=False
     )
     concrete = module.flat.get_concrete_function()
-    module.captured = list(concrete.variables)
+    held = [value for layer in private.all_layers(traced.model) for value in vars(layer).values()]
+    tables = [own for own in held if isinstance(own, tf.saved_model.experimental.TrackableResource)]
+    handles = set(map(id, concrete.captured_inputs))
+    module.captured = [
+        *concrete.variables,
+        *(table for table in tables if id(table.resource_handle) in handles),
+    ]
 
     def serve(inputs: Any, *states: Any, is_last: bool = False) -> Any:
         flat = keras.tree.flatten([inputs, states])
@@ -76,4 +96,28 @@ def _module(traced: Traced, folder: Path) -> tuple[tf.Module, str, Any]:
         module.flush = tf.function(lambda *given: serve(*given, is_last=True), arguments, autograph=False)
     if traced.states:
         module.initial_state = tf.function(initial_state, [tf.TensorSpec((), tf.int32)], autograph=False)
-    return module, str(folder), {"serving_default": concrete}
+    return module, {"serving_default": concrete}
+
+
+def _flow_module(model: Any) -> tuple[tf.Module, dict[str, Any]]:
+    frame1, frame2 = (tf.TensorSpec([None, None, None, 3], name=f"frame{number}") for number in (1, 2))
+    count = tf.TensorSpec([], tf.int64, "iterations")
+    start = tf.TensorSpec([None, None, None, 2], name="initial_flow")
+    zero = np.zeros((1, 1, 1, 2), np.float32)
+
+    def serve(frames: Any, iterations: Any = model.iterations, initial_flow: Any = zero) -> tf.Tensor:
+        sizes = [tf.shape(frame)[:3] for frame in frames]
+        tf.debugging.assert_equal(*sizes, "The frames differ in size. Crop or resize one.")
+        tf.debugging.assert_greater_equal(sizes[0][1:], MIN_SIDE, f"RAFT needs {MIN_SIDE} pixels a side.")
+        return inferring(model)(frames, iterations=tf.cast(iterations, tf.int32), initial_flow=initial_flow)
+
+    module = tf.Module()
+    module.serve = module.__call__ = tf.function(serve, [(frame1, frame2), count, start], autograph=False)
+    module.captured = list(module.serve.get_concrete_function().variables)
+    (record,) = FlowSignature(model.size, model.iterations).to_metadata().values()
+    module.record = tf.Variable(record, trainable=False)
+    flat = tf.function(lambda a, b, *rest: {"flow": module.serve((a, b), *rest)}, autograph=False)
+    return module, {
+        "serving_default": flat.get_concrete_function(frame1, frame2, count),
+        "warm_start": flat.get_concrete_function(frame1, frame2, count, start),
+    }

@@ -1,5 +1,6 @@
-"""What both exporters share: a model as one function of named tensors, and its `Signature`."""
+"""A sequence model as one function of named tensors, and its `Signature`."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +9,10 @@ import keras
 import tensorflow as tf
 
 from keras_gated import feature_names, private, probes
-from keras_gated.export.features import Features, with_features
+from keras_gated.export import text
 from keras_gated.export.inference import for_inference, inferring
-from keras_gated.export.lowering import ExportedCall
+from keras_gated.export.lowering import ExportedCall, Lowering
+from keras_gated.export.options import Options, with_names
 from keras_gated.padding.carry import Carry
 from keras_gated.padding.labels import Clock
 from keras_gated.padding.padded import RECURRENT, describe
@@ -18,48 +20,66 @@ from keras_gated.padding.rehearsal import inputs_read, rehearse
 from keras_gated.padding.stand_ins import original, routed, standing_in
 from keras_gated.tensors import dimensions
 from keras_gated.weights import stock
-from serving.signature import Signature, State, Tensor
+from serving.signature import TEXT, Signature, State, Tensor
 
 
 class Traced:
     """A model, analysed for export.
 
     Attributes:
-        specs: The model's own inputs, flat and named, with batch and time free.
+        inputs: The model's own inputs, flat and named, with batch and time free.
+        specs: Those of the graph, which for ONNX has ids in place of text.
         states: The carried states of a streaming export, and last its `flush`, if it has one.
-        min_steps: For each input that has steps, the fewest that Keras can run it on.
+        min_steps, strides: For each of `specs` that has steps, the fewest that Keras can run it on, and how
+            many make one step inside the model.
         signature: For `serving`. Its `lengths` inputs exist only if `call` is given them.
         routes: How each recurrent layer runs.
     """
 
-    def __init__(
-        self,
-        model: keras.Model,
-        example: Any,
-        streaming: bool,
-        onnx: bool,
-        features: Features = None,
-        rnn_operator: bool = True,
-    ) -> None:
-        self.model, self.streaming, self.onnx = model, streaming, onnx
-        self._rnn_operator = rnn_operator
-        self.input_structure = probes.input_specs(model, example)
-        self._twins: dict[int, Any] = {}
-        self.specs = keras.tree.flatten(self.input_structure)
-        keys = [
-            str(path[-1]) if path else "" for path, _ in keras.tree.flatten_with_path(self.input_structure)
-        ]
-        keyed = isinstance(self.input_structure, dict)
-        names = [key if keyed else spec.name or "" for key, spec in zip(keys, self.specs, strict=True)]
+    def __init__(self, model: keras.Model, options: Options, target: Any, rnn_operator: bool = True) -> None:
+        self.model, self.options, self.streaming = model, options, _is_streaming(model, options.streaming)
+        self.input_structure = structure = probes.input_specs(model, options.example)
+        self.lowering = Lowering(target, structure, rnn_operator=rnn_operator)
+        self.inputs = keras.tree.flatten(structure)
+        keys = [str(path[-1]) if path else "" for path, _ in keras.tree.flatten_with_path(structure)]
+        keyed = isinstance(structure, dict)
         self._taken: set[str] = set()
-        self._input_names = self._unique(names, "input")
+        names = [key if keyed else spec.name or "" for key, spec in zip(keys, self.inputs, strict=True)]
+        names = self._unique(names, "input")
         self._make_twins()
         self.timed = self._find_time_axes()
-        self.specs = [
+        self.specs = self.inputs = [
             tf.TensorSpec([None, None, *spec.shape[2:]] if timed else spec.shape, spec.dtype, name)
-            for spec, timed, name in zip(self.specs, self.timed, self._input_names, strict=True)
+            for spec, timed, name in zip(self.inputs, self.timed, names, strict=True)
         ]
-        self.signature = with_features(self._describe(), features, feature_names.recall(model))
+        if target == "SavedModel":
+            signature = self._describe()
+        else:
+            encoded = self._encode_text()
+            signature = self._describe()
+            signature = dataclasses.replace(
+                signature, inputs=encoded.signature_inputs(names, signature.inputs)
+            )
+        self.signature = with_names(signature, options, feature_names.recall(model))
+
+    def _encode_text(self) -> text.TextInputs:
+        if self.lowering.target == "LiteRT" and any(spec.dtype == tf.string for spec in self.inputs):
+            raise ValueError(
+                "LiteRT's built-in operators cannot clean, split or look up text. Export the part of the "
+                "model that takes token ids, or use `export_onnx`."
+            )
+        found = text.find_ids(self.model, self._nested(self.inputs))
+        self.lowering.text = encoded = text.TextInputs(self.inputs, found)
+        specs, timed = [], []
+        for source, ids in encoded.feeds:
+            spec, own = self.inputs[source], ids and ids.shape
+            if ids:
+                shape = [None, *own] if own else spec.shape
+                spec = tf.TensorSpec(shape, tf.int64, self._unique([f"{spec.name}_ids"], "")[0])
+            specs.append(spec)
+            timed.append(own == (None,) if own else self.timed[source])
+        self.specs, self.timed = specs, timed
+        return encoded
 
     def _unique(self, names: Sequence[str], default: str) -> list[str]:
         """Names that no other input or output has. Keras's automatic ones become `default`."""
@@ -78,10 +98,10 @@ class Traced:
             if (
                 isinstance(layer, RECURRENT)
                 and stock.has_twin(layer)
-                and id(original(layer)) not in self._twins
+                and id(original(layer)) not in self.lowering.twins
             ):
                 with tf.init_scope(), keras.name_scope("twin"):
-                    self._twins[id(original(layer))] = twin = stock.twin(layer)
+                    self.lowering.twins[id(original(layer))] = twin = stock.twin(layer)
                     twin.build(tuple((args[0] if args else kwargs["sequences"]).shape))
                     twin.set_weights(layer.get_weights())
             return call(*args, **kwargs)
@@ -91,23 +111,24 @@ class Traced:
                 model(self._nested(inputs))
 
         if any(isinstance(k, RECURRENT) and stock.has_twin(k) for k in private.all_layers(self.model)):
-            tf.function(trace, autograph=False).get_concrete_function(*self.specs)
+            tf.function(trace, autograph=False).get_concrete_function(*self.inputs)
 
     def keras_call(self, *inputs: tf.Tensor) -> Any:
-        """The model as Keras runs it."""
-        return inferring(self.model)(self._nested(inputs))
+        """The model as Keras runs it, but for its random numbers."""
+        with self.lowering.noise.replacing():
+            return inferring(self.model)(self._nested(inputs))
 
     def _new_call(self, carry: Carry | None = None) -> ExportedCall:
-        return ExportedCall(self.model, carry, self._twins, self.onnx, self._rnn_operator)
+        return ExportedCall(self.model, carry, self.lowering)
 
     def _nested(self, flat: Sequence[Any]) -> Any:
         return keras.tree.pack_sequence_as(self.input_structure, flat)
 
     def _find_time_axes(self) -> list[bool]:
         """For each input, whether its axis 1 is time: free, or fixed although the model takes any length."""
-        read, initial = inputs_read(self._new_call, self.input_structure)
+        read, initial = inputs_read(self._new_call, self.inputs)
         free, likely = [], []
-        for spec, is_read, is_initial in zip(self.specs, read, initial, strict=True):
+        for spec, is_read, is_initial in zip(self.inputs, read, initial, strict=True):
             possible = spec.shape.rank > 1 and (is_read or not is_initial)
             free.append(possible and spec.shape[1] is None)
             likely.append(is_read or free[-1] or (possible and not any(read) and spec.shape.rank > 2))
@@ -116,7 +137,7 @@ class Traced:
         return likely
 
     def _takes_other_lengths(self, timed: Sequence[bool]) -> bool:
-        pairs = list(zip(self.specs, timed, strict=True))
+        pairs = list(zip(self.inputs, timed, strict=True))
         specs = [tf.TensorSpec([None, None, *s.shape[2:]] if t else s.shape, s.dtype) for s, t in pairs]
         longer = [[2, (s.shape[1] or 0) + 3, *s.shape[2:]] if t else [2, *s.shape[1:]] for s, t in pairs]
         try:
@@ -136,7 +157,7 @@ class Traced:
         def new_call() -> ExportedCall:
             return self._new_call(Carry(None, tf.constant(0)) if self.streaming else None)
 
-        return *rehearse(new_call, self._nested(self.specs), clocks), clocks
+        return *rehearse(new_call, self.specs, clocks), clocks
 
     def _describe(self) -> Signature:
         call, inputs, outputs, clocks = self._rehearse([False] * len(self.timed))
@@ -187,10 +208,18 @@ class Traced:
             if clock and clock.resizes:
                 counts = self._unique([f"{name}_counts"], "")[0] if clock.is_delayed else None
                 extra |= {"resizes": clock.resizes, "counts": counts}
-            return Tensor(name, tensor.dtype.name, tuple(tensor.shape[1:]), number, **extra)
+            return Tensor(
+                name,
+                TEXT if tensor.dtype == tf.string else tensor.dtype.name,
+                tuple(tensor.shape[1:]),
+                number,
+                **extra,
+            )
 
         own, self.min_steps = [], [call.min_steps(clock) if clock else 1 for clock in clocks]
-        for name, tensor, clock, least in zip(self._input_names, inputs, clocks, self.min_steps, strict=True):
+        self.strides = [call.stride(clock) if clock else 1 for clock in clocks]
+        for spec, tensor, clock, least in zip(self.specs, inputs, clocks, self.min_steps, strict=True):
+            name = spec.name
             facts: dict[str, Any] = {"vocabulary": call.vocabularies.get(tensor.ref())}
             if clock:
                 facts |= {"lengths": self._unique([f"{name}_lengths"], "")[0] if padded else None}
@@ -209,7 +238,8 @@ class Traced:
         return Signature(
             inputs=tuple(own),
             outputs=tuple(
-                record(name, tensor) for name, tensor in zip(self._output_names, flat, strict=True)
+                record(name, y, threshold=_threshold(y))
+                for name, y in zip(self._output_names, flat, strict=True)
             ),
             batching="padded" if padded else "equal",
             reason=call.unsafe,
@@ -217,6 +247,7 @@ class Traced:
             output_form=form,  # type: ignore[arg-type]
             routes=tuple(map(str, self.routes)),
             flush=flush,
+            is_random=self.lowering.noise.is_drawn,
         )
 
     def call(
@@ -225,7 +256,7 @@ class Traced:
         """The exported function. `lengths` is empty, or has a tensor for each input that takes one."""
         counts = iter(lengths)
         clocks: list[Clock | None] = []
-        for x, tensor in zip(inputs, self.signature.inputs, strict=True):
+        for x, tensor in zip(inputs, self.signature.feeds, strict=True):
             count = next(counts, None) if tensor.lengths else None
             if count is not None:  # the default is one large number for all rows
                 batch, steps = dimensions(x)[:2]
@@ -235,7 +266,7 @@ class Traced:
         if self.streaming:
             carry = Carry(states, states[-1] if signature.flush else tf.constant(0))
         call = self._new_call(carry)
-        outputs = keras.tree.flatten(call(self._nested(inputs), clocks, training=False))
+        outputs = keras.tree.flatten(call(list(inputs), clocks, training=False))
         results = dict(zip(self._output_names, outputs, strict=True))
         for tensor, y in zip(signature.outputs, outputs, strict=True):
             if tensor.counts and (clock := call.clock_of(y)):
@@ -246,7 +277,17 @@ class Traced:
         )
 
 
-def is_streaming(model: keras.Model, streaming: bool | None) -> bool:
+def _threshold(y: tf.Tensor) -> float:
+    """Where one score stands for two classes, it is a logit if it comes straight from a linear map."""
+    op = y.op
+    while op.type in ("Identity", "EnsureShape", "Reshape", "Cast"):
+        op = op.inputs[0].op
+    is_sum = op.type == "AddV2" and any("MatMul" in x.op.type for x in op.inputs)
+    is_linear = is_sum or op.type in ("BiasAdd", "MatMul", "BatchMatMulV2", "Tanh")
+    return 0.0 if is_linear and y.shape[-1:] == (1,) else 0.5
+
+
+def _is_streaming(model: keras.Model, streaming: bool | None) -> bool:
     """Resolve the `streaming` argument. A stateful model must not lose its state in silence."""
     stateful = [k for k in private.all_layers(model) if isinstance(k, RECURRENT) and k.stateful]
     if stateful and streaming is False:

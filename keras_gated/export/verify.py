@@ -1,6 +1,8 @@
 """Checks an exported file against Keras, at several batch sizes, lengths and frame sizes."""
 
-from collections.abc import Callable, Iterator
+import dataclasses
+import math
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -8,149 +10,209 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gated import probes
+from keras_gated.export import samples
+from keras_gated.export.samples import Batch
 from keras_gated.export.traced import Traced
 from keras_gated.probes import MismatchError, check_same
-from serving.signature import resized
+from serving.runtime import batching
+from serving.runtime.records import Record, check_values, raise_first_fault
+from serving.runtime.text import Encoder
+from serving.signature import Signature, resized
 
 Feed = dict[str, np.ndarray]
 Runner = Callable[[Feed], Feed]
 
-# Rows, steps, and the size of any other free axis.
-PROBES = ((1, 9, 16), (3, 14, 24), (34, 6, 16))
+EXTRA_STEPS = 3  # of padding beyond the longest row
 
 
 class Checker:
-    """Compares a runner of the exported function with Keras.
+    """Compares runners of a sequence model's exported function with Keras."""
 
-    Attributes:
-        worst: The largest difference so far, relative to the output's scale.
-    """
+    def __init__(self, traced: Traced) -> None:
+        self.traced = traced
+        self._keras = tf.function(traced.keras_call, autograph=False).get_concrete_function(*traced.inputs)
+        _refuse_hidden_assignments(self._keras.graph)
+        self._encoder = Encoder(self.signature.inputs) if traced.specs != traced.inputs else None
+        self.tolerance, self._worst = probes.tolerance(traced.model), 0.0
+        self.is_from_example = bool(probes.example_arrays(traced.options.example, traced.inputs))
+        self.batches = samples.batches(traced, self.expected)
+        self._results = [self.expected(batch) for batch in self.batches]
+        self._scales = [max(map(probes.scale_of, outputs)) for outputs in zip(*self._results, strict=True)]
 
-    def __init__(self, traced: Traced, run: Runner, example: Any) -> None:
-        self.traced, self.signature, self._run = traced, traced.signature, run
-        self._keras = tf.function(traced.keras_call, input_signature=traced.specs, autograph=False)
-        self.tolerance = probes.tolerance(traced.model)
-        self.worst = 0.0
-        self._random = np.random.default_rng(0)
-        given = [] if example is None else keras.tree.flatten(example)
-        self._example = [] if any(hasattr(x, "name") for x in given) else [np.asarray(x) for x in given]
-        self.batches = list(self._batches())
-        results = [self.expected(batch) for batch in self.batches]
-        self._scales = [max(map(probes.scale_of, outputs)) for outputs in zip(*results, strict=True)]
+    @property
+    def signature(self) -> Signature:
+        return self.traced.signature
 
-    def _batches(self) -> Iterator[list[np.ndarray]]:
-        model, specs = self.traced.model, self.traced.specs
-        for rows, steps, size in PROBES:
-            if any(spec.shape.rank > 3 for spec in specs):  # frames are large
-                rows, steps = min(rows, 4), steps // 2 + 1
-            for scale in (1, 4, 16):  # strides and pooling may need more steps or pixels
-                batch = []
-                for index, (spec, tensor) in enumerate(zip(specs, self.signature.inputs, strict=True)):
-                    shape = [rows, *(n or size * scale for n in tensor.shape)]
-                    if tensor.clock is not None:
-                        shape[1] = steps * scale + self.traced.min_steps[index] - 1
-                    if self._example:
-                        picks = (
-                            np.arange(n) % have
-                            for n, have in zip(shape, self._example[index].shape, strict=True)
-                        )
-                        batch.append(self._example[index][np.ix_(*picks)].astype(tensor.dtype))
-                    else:
-                        batch.append(probes.make_input(self._random, model, spec, shape, tensor.vocabulary))
-                try:
-                    if all(y.size for y in self.expected(batch)):
-                        break
-                except tf.errors.OpError as error:
-                    if scale == 16:
-                        cause = error.message.strip().splitlines()[-2:][0].strip()
-                        raise ValueError(
-                            f"Keras cannot run the check's inputs. Pass `example=`. {cause}"
-                        ) from None
-            yield batch
+    def check(self, run: Runner) -> tuple[float, Signature]:
+        """Return the largest difference, and the signature with no more than the check has shown."""
+        self._run, signature = run, self.signature
+        for batch, expected in zip(self.batches, self._results, strict=True):
+            what = f"The export differs from Keras on inputs of shape {[x.shape for x in batch]}"
+            self._same(self.actual(self._encoded(batch))[0], expected, what)
+        if signature.states:
+            self._check_chunks()
+        if self.traced.options.allow_missing:
+            signature = self._check_missing()
+        if self.traced.lowering.target != "ONNX":
+            return self._worst, signature
+        if not self._rows_are_independent():
+            return self._worst, signature.narrowed("single", "the model mixes the rows of a batch")
+        if signature.batching == "padded" and any(feed.clock is not None for feed in signature.feeds):
+            try:
+                self._check_padding()
+            except Exception as error:  # whatever went wrong, equal shapes are safe
+                return self._worst, signature.narrowed("equal", str(error).strip().splitlines()[0])
+        return self._worst, signature
 
-    def expected(self, batch: list[np.ndarray]) -> list[np.ndarray]:
+    def difference(self, run: Runner) -> float:
+        """The largest difference of a file that is not meant to be exact, in its outputs of floats."""
+        self._run, worst = run, 0.0
+        for batch, expected in zip(self.batches, self._results, strict=True):
+            for got, want, scale in zip(
+                self.actual(self._encoded(batch))[0], expected, self._scales, strict=True
+            ):
+                if want.dtype.kind == "f":
+                    worst = max(worst, check_same(got, want, math.inf, "The rounded weights fail", [scale]))
+        return worst
+
+    def varies(self, run: Runner) -> bool:
+        """Whether a file gives other results when it is called again."""
+        self._run, feeds = run, self._encoded(self.batches[-1])
+        first = self.actual(feeds)[0]
+        again = (pair for _ in range(8) for pair in zip(first, self.actual(feeds)[0], strict=True))
+        return not all(np.array_equal(*pair) for pair in again)
+
+    def expected(self, batch: Batch) -> Batch:
         """Keras's outputs."""
-        return [y.numpy() for y in keras.tree.flatten(self._keras(*batch))]
+        return [y.numpy() for y in keras.tree.flatten(self._keras(*map(tf.constant, batch)))]
 
-    def actual(self, batch: list[np.ndarray], extra: Feed | None = None) -> tuple[list[np.ndarray], Feed]:
+    def actual(self, feeds: Batch, extra: Feed | None = None) -> tuple[Batch, Feed]:
         """The file's outputs, and the states to feed next."""
-        signature = self.signature
-        feed = {
-            s.name: np.zeros([len(batch[0]), *(n or 1 for n in s.shape)], s.dtype) for s in signature.states
-        }
-        feed |= {signature.flush: np.ones(len(batch[0]), np.int32)} if signature.flush else {}
-        results = self._run(
-            feed | {t.name: x for t, x in zip(signature.inputs, batch, strict=True)} | (extra or {})
-        )
+        signature, rows = self.signature, len(feeds[0])
+        feed = {s.name: np.zeros([rows, *(n or 1 for n in s.shape)], s.dtype) for s in signature.states}
+        feed |= {signature.flush: np.ones(rows, np.int32)} if signature.flush else {}
+        feed |= {t.name: x for t, x in zip(signature.feeds, feeds, strict=True)}
+        results = self._run(feed | (extra or {}))
         return [results[t.name] for t in signature.outputs], {
             s.name: results[s.output] for s in signature.states
         }
 
+    def _records(self, rows: list[Batch]) -> list[Batch]:
+        """What the graph takes for each of some records."""
+        if not self._encoder:
+            return rows
+        pairs = (zip(self.signature.inputs, row, strict=True) for row in rows)
+        records = [Record([check_values(t, x) if t.is_text else x for t, x in own]) for own in pairs]
+        self._encoder(records)
+        raise_first_fault(records)
+        return [list(record.arrays) for record in records]
+
+    def _encoded(self, batch: Batch) -> Batch:
+        if not self._encoder:
+            return batch
+        rows = self._records([[x[row, ...] for x in batch] for row in range(len(batch[0]))])
+        return [batching.pad(column)[0] for column in zip(*rows, strict=True)]
+
     def _same(self, actual: Any, expected: Any, what: str) -> None:
-        self.worst = max(self.worst, check_same(actual, expected, self.tolerance, what, self._scales))
+        self._worst = max(self._worst, check_same(actual, expected, self.tolerance, what, self._scales))
 
-    def check(self) -> None:
-        """Compare whole batches, and for a streaming export, the same batches in chunks."""
-        for batch in self.batches:
-            what = f"The export differs from Keras on inputs of shape {[x.shape for x in batch]}"
-            self._same(self.actual(batch)[0], self.expected(batch), what)
-        if self.signature.states:
-            self._check_chunks(self.batches[1])
-
-    def _check_chunks(self, batch: list[np.ndarray]) -> None:
-        chunks = []
-        states: Feed = {}
-        for steps in (slice(0, 1), slice(1, 4), slice(4, None)):
-            pairs = zip(batch, self.signature.inputs, strict=True)
-            if self.signature.flush and steps.stop:
-                states[self.signature.flush] = np.zeros(len(batch[0]), np.int32)
-            chunk = [x if t.clock is None or t.is_whole else x[:, steps] for x, t in pairs]
+    def _check_chunks(self) -> None:
+        signature, feeds = self.signature, self._encoded(self.batches[1])
+        is_streamed = [t.clock is not None and not t.is_whole for t in signature.feeds]
+        length = min(x.shape[1] for x, own in zip(feeds, is_streamed, strict=True) if own)
+        starts, chunks, states = [start for start in (0, 1, 4) if start < length], [], dict[str, Any]()
+        for steps in map(slice, starts, [*starts[1:], None]):
+            if signature.flush and steps.stop:
+                states[signature.flush] = np.zeros(len(feeds[0]), np.int32)
+            chunk = [x[:, steps] if own else x for x, own in zip(feeds, is_streamed, strict=True)]
             outputs, states = self.actual(chunk, states)
             chunks.append(outputs)
-        streamed = {t.clock for t in self.signature.inputs if not t.is_whole} - {None}
+        streamed = {t.clock for t, own in zip(signature.feeds, is_streamed, strict=True) if own}
         joined = [
             parts[-1] if tensor.clock not in streamed else np.concatenate(parts, 1)
-            for tensor, *parts in zip(self.signature.outputs, *chunks, strict=True)
+            for tensor, *parts in zip(signature.outputs, *chunks, strict=True)
         ]
-        cause = self.signature.reason.replace("padding", "chunking") or "its state is not all carried"
-        self._same(joined, self.expected(batch), f"The model cannot stream, because {cause}")
+        cause = signature.reason.replace("padding", "chunking") or "its state is not all carried"
+        self._same(joined, self._results[1], f"The model cannot stream, because {cause}")
 
-    def rows_are_independent(self) -> bool:
+    def _check_missing(self) -> Signature:
+        """Mark the inputs in which NaN reaches no output, in any feature, at the first step or the last."""
+        inputs, random = list(self.signature.inputs), np.random.default_rng(0)
+        for index, tensor in enumerate(inputs):
+            batch, is_filled = list(self.batches[1]), tensor.is_text
+            if "float" in tensor.dtype:
+                gaps = random.random(batch[index].shape) < 0.2
+                gaps[(0, 0) if tensor.clock is not None else 0] = True
+                gaps[(1, -1) if tensor.clock is not None else 0] = True
+                batch[index] = np.where(gaps, np.nan, batch[index]).astype(tensor.dtype)
+                if is_filled := all(map(probes.is_finite, expected := self.expected(batch))):
+                    what = f"The export differs from Keras where {tensor.name!r} has NaN"
+                    self._same(self.actual(self._encoded(batch))[0], expected, what)
+            inputs[index] = dataclasses.replace(tensor, allow_missing=is_filled)
+        if not any(tensor.allow_missing for tensor in inputs):
+            raise ValueError(
+                "allow_missing=True needs a model that fills in missing values, but NaN in its inputs "
+                "reaches "
+                "its outputs. Begin it with a layer such as `ops.where(ops.isnan(x), 0, x)`."
+            )
+        return dataclasses.replace(self.signature, inputs=tuple(inputs))
+
+    def _rows_are_independent(self) -> bool:
         """Whether Keras gives each row of a batch the result that it gets alone."""
-        batch = self.batches[1]
-        together = self.expected(batch)
+        batch = list(self.batches[1])
+        for index, tensor in enumerate(self.signature.inputs):
+            if any(feed.clock is not None for feed in tensor.ids) and not tensor.is_category:
+                batch[index] = batch[index][[0] * len(batch[0])]  # Keras would pad the shorter texts
+            elif (
+                "float" in tensor.dtype and not tensor.vocabulary and (batch[index] == batch[index][:1]).all()
+            ):
+                batch[index] = batch[index] * np.linspace(1, 0.5, len(batch[0]), dtype=tensor.dtype).reshape(
+                    -1, *[1] * len(tensor.shape)
+                )  # an example of one row
         try:
+            together = self.expected(batch)
             for row in range(len(batch[0])):
                 rows = slice(row, row + 1)
                 own = [y[rows] if y.ndim else y for y in together]
                 check_same(own, self.expected([x[rows] for x in batch]), self.tolerance, "", self._scales)
-        except MismatchError:
+        except (MismatchError, tf.errors.OpError):
             return False
         return True
 
-    def check_padding(self) -> None:
+    def _check_padding(self) -> None:
         """Compare the rows of a padded batch with Keras's results on each alone."""
-        inputs, outputs = self.signature.inputs, self.signature.outputs
-        batch = self.batches[1]
-        rows = len(batch[0])
-        lengths = {
-            t.clock: np.roll(np.linspace(least, x.shape[1], rows).astype(np.int32), t.clock)
-            for x, t, least in zip(batch, inputs, self.traced.min_steps, strict=True)
-            if t.clock is not None
-        }
-
-        def alone(arrays: Any, tensors: Any, row: int) -> list[np.ndarray]:
-            pairs = zip(arrays, tensors, strict=True)
-            return [
-                a[[row]] if t.clock is None else a[[row], : resized(lengths[t.clock][row], t.resizes)]
-                for a, t in pairs
-            ]
-
+        signature, batch = self.signature, self.batches[1]
+        rows = [[x[row, ...] for x in batch] for row in range(len(batch[0]))]
+        least = {t.clock: n for t, n in zip(signature.feeds, self.traced.min_steps, strict=True)}
+        for index, tensor in enumerate(signature.inputs):
+            if tensor.clock is not None and not self.is_from_example:
+                counts = np.linspace(least[tensor.clock], batch[index].shape[1], len(rows)).astype(int)
+                for row, count in zip(rows, np.roll(counts, tensor.clock), strict=True):
+                    row[index] = row[index][:count]
+        feeds, lengths = [], {}
+        for tensor, column in zip(signature.feeds, zip(*self._records(rows), strict=True), strict=True):
+            feeds.append(block := batching.pad(column)[0])
+            if tensor.clock is not None:
+                lengths[tensor.clock] = np.array(list(map(len, column)), np.int32)
+                feeds[-1] = np.pad(block, [(0, 0), (0, EXTRA_STEPS), *[(0, 0)] * (block.ndim - 2)])
         together, _ = self.actual(
-            batch, {t.lengths: lengths[t.clock] for t in inputs if t.lengths and t.clock is not None}
+            feeds, {t.lengths: lengths[t.clock or 0] for t in signature.feeds if t.lengths}
         )
-        for row in range(rows):
-            expected = self.expected(alone(batch, inputs, row))
+        for index, row in enumerate(rows):
+            own = [
+                y[[index]] if t.clock is None else y[[index], : resized(lengths[t.clock][index], t.resizes)]
+                for y, t in zip(together, signature.outputs, strict=True)
+            ]
             self._same(
-                alone(together, outputs, row), expected, "A padded row differs from the same row alone"
+                own, self.expected([x[None] for x in row]), "A padded row differs from the same row alone"
             )
+
+
+def _refuse_hidden_assignments(graph: tf.Graph) -> None:
+    """`Noise` does not reach into a model's own functions, and the check must not change the model."""
+    nodes = (node for function in graph.as_graph_def().library.function for node in function.node_def)
+    if any(node.op.startswith("Assign") for node in nodes):
+        raise ValueError(
+            "The model draws random numbers or changes a variable inside a `tf.function`, a loop or a "
+            "condition of its own. For an export, draw them before that, and pass them in."
+        )

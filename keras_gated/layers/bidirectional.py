@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from keras_gated import arguments, private
-from keras_gated.layers.rnn import RNN, mask_of, own_config, step_mask
+from keras_gated.layers.rnn import RNN, STOCK_MASKING, mask_of, own_config, step_mask
 from keras_gated.tensors import Tensor, reverse_steps
 
 _MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -48,14 +48,23 @@ class Bidirectional(keras.layers.Bidirectional):
     """`keras.layers.Bidirectional`, with a mask that reaches both directions and the next layer.
 
     Args:
-        stock_masking, feature_names: See `RNN`.
+        stock_masking, feature_names, repeat_at_mask: See `RNN`.
     """
 
     def __init__(
-        self, layer: Any, *args: Any, stock_masking: bool = False, feature_names: Any = None, **kwargs: Any
+        self,
+        layer: Any,
+        *args: Any,
+        stock_masking: bool | str = False,
+        feature_names: Any = None,
+        repeat_at_mask: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(layer, *args, **kwargs)
-        self.stock_masking = arguments.flag("stock_masking", stock_masking)
+        self.stock_masking = arguments.choice("stock_masking", stock_masking, STOCK_MASKING)
+        self.repeat_at_mask = arguments.flag("repeat_at_mask", repeat_at_mask)
+        if repeat_at_mask:
+            self.forward_layer.zero_output_for_mask = self.backward_layer.zero_output_for_mask = False
         self.__dict__["feature_names"] = feature_names  # not for Keras to track
         self.supports_masking = True
 
@@ -77,7 +86,7 @@ class Bidirectional(keras.layers.Bidirectional):
         )
 
     def compute_mask(self, inputs: Any, mask: Any) -> Any:
-        if self.stock_masking or not self.return_sequences:
+        if self.stock_masking is True or not self.return_sequences:
             return None
         outputs = 1 if self.merge_mode else 2
         states = [None] * (len(self.forward_layer.state_size) + len(self.backward_layer.state_size))

@@ -13,6 +13,8 @@ from keras_gated.loop import choice, masks
 from keras_gated.loop.interface import Loop, Result, Run
 from keras_gated.tensors import ON_TENSORFLOW, Tensor, Tensors, dimensions, reverse_steps
 
+STOCK_MASKING = (False, True, "with_state")
+
 
 def step_mask(mask: Any) -> Any:
     """A mask of shape (batch, steps). `Masking` judges each pixel; a frame is valid if any pixel is."""
@@ -32,7 +34,11 @@ def mask_of(layer: Any, sequences: Tensor, initial_state: Any, mask: Any) -> Ten
 
 def own_config(layer: Any) -> dict[str, Any]:
     """The arguments that stock Keras's layers lack. A config leaves them out while they are not used."""
-    return {name: value for name in ("stock_masking", "feature_names") if (value := getattr(layer, name))}
+    return {
+        name: value
+        for name in ("stock_masking", "feature_names", "repeat_at_mask")
+        if (value := getattr(layer, name))
+    }
 
 
 @keras.saving.register_keras_serializable("keras_gated")
@@ -44,15 +50,24 @@ class RNN(keras.layers.RNN):
 
     Args:
         stock_masking: Lose the mask where stock Keras does: after this layer, and when it is called with
-            an initial state. `convert` sets this, to keep a trained model's results.
+            an initial state. `convert` sets this, to keep a trained model's results. With "with_state" the
+            mask is ignored in the second case only, as in Keras 3.0 to 3.15.
         feature_names: Where `Trainer` keeps the columns of the DataFrames that the model was trained on.
+        repeat_at_mask: Give the state at every masked step, as Keras did up to 2.2, and never zeros.
     """
 
     def __init__(
-        self, cell: Any, *args: Any, stock_masking: bool = False, feature_names: Any = None, **kwargs: Any
+        self,
+        cell: Any,
+        *args: Any,
+        stock_masking: bool | str = False,
+        feature_names: Any = None,
+        repeat_at_mask: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(cell, *args, **kwargs)
-        self.stock_masking = arguments.flag("stock_masking", stock_masking)
+        self.stock_masking = arguments.choice("stock_masking", stock_masking, STOCK_MASKING)
+        self.repeat_at_mask = arguments.flag("repeat_at_mask", repeat_at_mask)
         self.__dict__["feature_names"] = feature_names  # not for Keras to track
         self.supports_masking = True
         self.native = isinstance(self.cell, Cell)
@@ -92,7 +107,7 @@ class RNN(keras.layers.RNN):
         return (output, *states) if self.return_state else output
 
     def compute_mask(self, inputs: Any, mask: Any) -> Any:
-        return None if self.stock_masking else super().compute_mask(inputs, step_mask(mask))
+        return None if self.stock_masking is True else super().compute_mask(inputs, step_mask(mask))
 
     # Running.
 
@@ -182,12 +197,18 @@ class RNN(keras.layers.RNN):
         )
 
     def run(
-        self, x: Tensor, state: Tensors, mask: Any, training: bool = False, from_zero: bool = False
+        self,
+        x: Tensor,
+        state: Tensors,
+        mask: Any,
+        training: bool = False,
+        from_zero: bool = False,
+        loop: Loop | None = None,
     ) -> Result:
-        """Run the cell over a batch, on the back end that suits it."""
+        """Run the cell over a batch, on the given loop or else on the back end that suits it."""
         with contextlib.nullcontext() if self.native else foreign.dropout_held(self, x, state):
             run = self.bind(x, state, mask, training, from_zero)
-            return (self.loop or choice.choose(run).loop)(run)
+            return (loop or self.loop or choice.choose(run).loop)(run)
 
     def visible(self, state: Tensors) -> list[Tensor]:
         """The loop's state as the caller sees it."""
@@ -203,7 +224,7 @@ class RNN(keras.layers.RNN):
         output, shown = result.outputs if self.return_sequences else result.state[0], None
         if mask is not None and self.zero_output_for_mask:  # a loop does this for sequences itself
             shown = None if self.return_sequences else mask[:, 0 if self.go_backwards else -1]
-        elif mask is not None and begun is not True:
+        elif mask is not None and begun is not True and not self.repeat_at_mask:
             shown = masks.begun(mask, self.go_backwards) if self.return_sequences else ops.any(mask, 1)
             shown = shown if begun is None else shown | (begun[:, None] if self.return_sequences else begun)
         output = output if shown is None else masks.where(shown, output)

@@ -16,9 +16,11 @@ if ON_TENSORFLOW:
 
 Advance = Callable[[Tensors, Tensors], Tensors]
 """From the state and one step of each sequence, to the next state."""
+Repeat = Callable[[Advance, Tensors, Tensors, Run], Result]
+"""Takes all the steps, from a state and time-major sequences."""
 
 
-def loop(run: Run, hoist: bool = False) -> Result:
+def loop(run: Run, hoist: bool = False, repeat: Repeat | None = None) -> Result:
     """A `Loop`. Dense inputs are projected before the first step if that is faster, or with `hoist`."""
     is_eager = tf.executing_eagerly() if ON_TENSORFLOW else keras.backend.backend() != "jax"
     # Compiled inference projects a narrow input faster step by step, as its projection is the larger.
@@ -40,7 +42,7 @@ def loop(run: Run, hoist: bool = False) -> Result:
         return masks.hold(keep, recurrence.advance(xs, old)[0], old)
 
     is_unrolled = inputs[0].shape[0] is not None and (run.unroll or is_eager)
-    repeat = _unrolled if is_unrolled else _while_loop if ON_TENSORFLOW else _scan
+    repeat = repeat or (_unrolled if is_unrolled else _while_loop if ON_TENSORFLOW else _scan)
     return run.result(*repeat(advance, list(run.state), inputs + ([] if valid is None else [valid]), run))
 
 

@@ -322,11 +322,11 @@ _FILLED = """Fill RandomUniform RandomStandardNormal StatelessRandomUniformV2 St
 _FROM_SIZES = {*_FILLED, "BroadcastTo", "Range", "Reshape", "StridedSlice", "Tile"}
 # The input that may not be 0 or negative. Its padding gets ones, or the gradient would be 0 times infinity.
 _SINGULAR = dict.fromkeys(("Log", "Log1p", "Sqrt", "Rsqrt", "Reciprocal", "Pow"), 0) | {"RealDiv": 1}
-_ELEMENTWISE = """Abs Add AddV2 AddN Atan BiasAdd Cast Ceil ClipByValue Cos Cosh DivNoNan Elu EnsureShape
-    Equal Erf Erfc Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual Identity IsFinite IsInf IsNan
-    LeakyRelu Less LessEqual LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual
-    OnesLike Relu Relu6 Round SelectV2 Selu Sigmoid Sign Sin Sinh Softplus Softsign Square SquaredDifference
-    StopGradient Sub Tanh ZerosLike""".split()  # noqa: SIM905
+_ELEMENTWISE = """Abs Add AddV2 AddN Atan BiasAdd Bitcast BitwiseAnd Cast Ceil ClipByValue Cos Cosh DivNoNan
+    Elu EnsureShape Equal Erf Erfc Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual Identity IsFinite
+    IsInf IsNan LeakyRelu Less LessEqual LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg
+    NotEqual OnesLike Relu Relu6 Round SelectV2 Selu Sigmoid Sign Sin Sinh Softplus Softsign Square
+    SquaredDifference StopGradient Sub Tanh ZerosLike""".split()  # noqa: SIM905
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys([*_ELEMENTWISE, *_SINGULAR], _elementwise),

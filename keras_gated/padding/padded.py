@@ -7,6 +7,7 @@ is intercepted, and told the rows' lengths in the way that it needs.
 import bisect
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ import tensorflow as tf
 
 from keras_gated import private
 from keras_gated.layers.rnn import RNN, mask_of, step_mask
+from keras_gated.layers.time_distributed import WRAPPERS, each_step
 from keras_gated.padding import rules, steps
 from keras_gated.padding.carry import Carry, Resumed
 from keras_gated.padding.follower import Follower
@@ -38,7 +40,10 @@ class PaddedCall:
         looks_ahead: Why the model cannot run chunk by chunk. Empty if no reason was found.
         recurrent, initial: The clocks that reached a recurrent layer as its sequence, or as its state.
         results: Each layer that was followed, and what it returned, innermost first.
+        texts: The clock of each `TextVectorization` whose number of tokens is free.
     """
+
+    counts_tokens = True
 
     def __init__(self, model: keras.Model, carry: Carry | None = None, *changes: Changes) -> None:
         self.model, self.carry, self.changes = model, carry, changes
@@ -47,6 +52,7 @@ class PaddedCall:
         self.recurrent: list[Clock] = []
         self.initial: list[Clock] = []
         self.results: list[tuple[keras.Layer, Any]] = []
+        self.texts: list[Clock] = []
         self._lost_masks: dict[object, tf.Tensor | None] = {}
 
     def __call__(self, inputs: Any, clocks: Sequence[Clock | None], training: bool) -> Any:
@@ -55,6 +61,7 @@ class PaddedCall:
             if clock:
                 self.labels[tensor] = Label.of_sequence(clock, tensor.shape.rank)
         with standing_in(self.model, *self.changes, routed(self._handle)) as model, self.labels.following():
+            inputs = self.arrange(inputs)
             outputs = model(inputs, **{"training": training} if private.takes_training(model) else {})
         found = [self.labels[y] for y in keras.tree.flatten(outputs)]
         reasons = [*(label.ahead for label in found), self.carry.obstacle if self.carry else ""]
@@ -75,6 +82,11 @@ class PaddedCall:
         """The fewest steps of an input that fill a window of every convolution and pooling."""
         chains = [own.resizes for own in self.labels.shortened if own.source is clock.root]
         return bisect.bisect(range(2**31), False, 1, key=lambda n: all(resized(n, c) > 0 for c in chains))
+
+    def stride(self, clock: Clock) -> int:
+        """About how many steps of an input make one step of the shortest sequence that comes from it."""
+        chains = [own.resizes for own in self.labels.shortened if own.source is clock.root]
+        return max((math.prod(resize.divisor for resize in chain) for chain in chains), default=1)
 
     def mask_of(self, output: tf.Tensor) -> tf.Tensor | None:
         """An output's Keras mask, even if a last `TimeDistributed` has lost it."""
@@ -100,6 +112,13 @@ class PaddedCall:
 
     def _other(self, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         labels, run = self.labels, functools.partial(self.run_other, layer, call)
+        if type(layer) is keras.layers.TextVectorization and self.counts_tokens and labels.is_on:
+            with labels.paused():
+                ids = run(*args, **kwargs)
+                if isinstance(ids, tf.Tensor) and ids.shape[1:].as_list() == [None]:
+                    self.texts.append(clock := Clock(steps.count_tokens(ids)))
+                    labels[ids] = Label.of_sequence(clock, 2)
+            return ids
         rule = len(args) == 1 and labels.is_on and labels[args[0]].axes and rules.rule_for(layer, kwargs)
         if not rule:
             return run(*args, **kwargs)
@@ -154,12 +173,16 @@ class PaddedCall:
             labels.derive(y, label, [x, mask, *states])
         return keras.tree.pack_sequence_as(result, flat)
 
-    # An exporter overrides these two.
+    # An exporter overrides these.
+
+    def arrange(self, inputs: Any) -> Any:
+        """What the model is called with."""
+        return inputs
 
     def run_other(self, layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run a layer that is not recurrent."""
-        if type(layer) is keras.layers.TimeDistributed:
-            return rules.time_distributed(layer, *args, **kwargs)
+        if type(layer) in WRAPPERS:
+            return each_step(layer, *args, **kwargs)
         return call(*args, **kwargs)
 
     def run_recurrent(

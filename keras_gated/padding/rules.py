@@ -4,6 +4,10 @@
 |---|---|---|---|
 | Recurrent | The same | A mask | Its states |
 | Convolution, pooling | By its window | Blanks and a shift (`windows.py`) | The unfinished windows |
+| STFTSpectrogram | By its window | As a convolution | The unfinished windows |
+| MelSpectrogram | By its stride | Each row's own reflection and peak | It cannot stream |
+| StringLookup, IntegerLookup | The same | A known value | Nothing |
+| TextVectorization | The number of tokens | Nothing | It cannot stream |
 | Upsampling | A multiple | Nothing | Nothing |
 | Cropping, zero padding | Less or more | Zeros | The steps that may be cropped |
 | Transposed convolution | A multiple | Zeros | It cannot stream |
@@ -17,6 +21,7 @@ A rule returns the layer's result, labelled, or raises UnfollowedError before it
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -25,11 +30,12 @@ import keras
 import tensorflow as tf
 from keras import layers
 
+from keras_gated.layers.time_distributed import WRAPPERS, each_step
 from keras_gated.padding import steps
 from keras_gated.padding.follower import Follower
 from keras_gated.padding.labels import ROWS, SAME, Clock, Label, UnfollowedError
 from keras_gated.padding.windows import Window
-from keras_gated.tensors import dimensions, merge_steps, split_steps
+from keras_gated.tensors import dimensions
 from serving.signature import Resize
 
 
@@ -118,6 +124,46 @@ def _convolution(call: Called, pooling: str = "") -> tf.Tensor:
     )
 
 
+def _short_time_transform(call: Called) -> tf.Tensor:
+    config = call.layer.get_config()
+    window = Window(
+        config["frame_length"], config["frame_step"] or config["frame_length"] // 2, call.layer.padding
+    )
+    trail = window.extent - 1 - (window.lead or 0) if window.padding == "same" else 0
+    return _slide(call, window, window.lead, trail, window.resize, padding=window.padding)
+
+
+def _mel_spectrogram(call: Called) -> tf.Tensor:
+    """Keras reflects a signal at its ends, and takes `top_db` from the peak of the whole batch."""
+    clock, layer, x = call.clock, call.layer, call.x
+    size, stride = layer.fft_length, layer.sequence_stride
+    if x.shape.rank != 2:
+        raise UnfollowedError
+    resize = Resize(1, stride - size % 2, stride)
+    frames, samples = clock.resized(resize), dimensions(x)[1]
+    if clock.lengths is not None:
+        last = clock.lengths[:, None] - 1
+        x = steps.take_steps(x, last - tf.abs(last - tf.range(samples + size // 2)))
+    y = call.run_with(x, power_to_db=False)[..., : resize.apply(samples, tf.maximum)]
+    if layer.power_to_db:
+        y = tf.math.log(tf.maximum(y, layer.min_power) / max(abs(layer.ref_power), layer.min_power))
+        y *= 10 / math.log(10)
+        own = steps.blanked(y, Label(((ROWS,), (), (frames,))), y.dtype.min)
+        y = tf.maximum(y, tf.reduce_max(own, (1, 2), keepdims=True) - layer.top_db)
+    call.follower.shortened += [frames, clock.resized(Resize(1, -(size // 2), 1))]
+    return call.result(y, 2, frames, call.follower.combines(clock, "reflects the signal at its end"))
+
+
+def _lookup(call: Called) -> tf.Tensor:
+    """The padding gets each row's first value, as a lookup may refuse any that it does not know."""
+    clock, x = call.clock, call.x
+    if x.shape.rank == 2 and call.layer.output_mode not in ("int", "one_hot"):
+        raise UnfollowedError
+    if (valid := steps.valid(x, call.label)) is not None and not call.layer.num_oov_indices:
+        x = tf.where(valid, x, x[:, :1])
+    return call.result(call.run(x, **call.options), 1, clock)
+
+
 def _resized(call: Called) -> tf.Tensor:
     """A layer whose length is a multiple of its input's, plus a constant. Its own shapes tell which."""
     (axis, _, clock), layer = call.spatial(), call.layer
@@ -157,27 +203,14 @@ def _batch_normalization(call: Called) -> tf.Tensor:
     return y
 
 
-def time_distributed(
-    layer: Any, inputs: tf.Tensor, training: Any = None, mask: Any = None, places: Any = None
-) -> tf.Tensor:
-    """`TimeDistributed.call`, in one call for all steps, or for those at `places`.
-
-    Where the number of steps is unknown, Keras 3.16's own returns as many steps as there are rows.
-    """
-    chosen = merge_steps if places is None else functools.partial(tf.gather_nd, indices=places)
-    takes = inspect.signature(layer.layer.call).parameters
-    options = {"training": training, "mask": None if mask is None else chosen(mask)}
-    y = layer.layer.call(chosen(inputs), **{k: v for k, v in options.items() if k in takes and v is not None})
-    if places is None:
-        return split_steps(y, inputs)
-    return tf.scatter_nd(tf.cast(places, tf.int32), y, [*dimensions(inputs)[:2], *dimensions(y)[1:]])
-
-
 def _each_step(call: Called) -> tf.Tensor:
-    clock, places = call.clock, None
-    if clock.lengths is not None and call.options.get("training"):
-        places = tf.where(steps.valid_steps(clock.lengths, call.x))
-    return call.result(time_distributed(call.layer, call.x, **call.options, places=places), 1, clock)
+    clock, x = call.clock, call.x
+    if clock.lengths is None or not call.options.get("training"):
+        return call.result(each_step(call.layer, x, **call.options), 1, clock)
+    places = tf.where(steps.valid_steps(clock.lengths, x))
+    y = each_step(call.layer, x, **call.options, choose=functools.partial(tf.gather_nd, indices=places))
+    y = tf.scatter_nd(tf.cast(places, tf.int32), y, [*dimensions(x)[:2], *dimensions(y)[1:]])
+    return call.result(y, 1, clock)
 
 
 def _given_lengths(call: Called) -> Any:
@@ -205,14 +238,17 @@ _EDGES = (layers.ZeroPadding1D, layers.Cropping1D)
 _UPSAMPLING = _kinds("UpSampling")
 _TRANSPOSED = [layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose]
 
-# Types are exact, as a subclass may do anything. The rule of recurrent layers is in `padded.py`.
+# Types are exact, as a subclass may do anything. Recurrent and text layers are in `padded.py`.
 RULES: dict[type, Callable[[Called], Any]] = {
     **dict.fromkeys(_kinds("Conv", "SeparableConv", "DepthwiseConv"), _convolution),
     **dict.fromkeys(_kinds("MaxPooling"), functools.partial(_convolution, pooling="max")),
     **dict.fromkeys(_kinds("AveragePooling"), functools.partial(_convolution, pooling="average")),
     **dict.fromkeys([*_UPSAMPLING, *_TRANSPOSED, *_kinds("Cropping", "ZeroPadding")], _resized),
+    layers.STFTSpectrogram: _short_time_transform,
+    layers.MelSpectrogram: _mel_spectrogram,
+    **dict.fromkeys([layers.StringLookup, layers.IntegerLookup], _lookup),
     layers.BatchNormalization: _batch_normalization,
-    layers.TimeDistributed: _each_step,
+    **dict.fromkeys(WRAPPERS, _each_step),
 }
 
 

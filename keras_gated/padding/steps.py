@@ -26,6 +26,12 @@ def lengths_of(clock: Clock, x: tf.Tensor) -> tf.Tensor:
     return tf.fill([rows], steps) if clock.lengths is None else clock.lengths
 
 
+def count_tokens(ids: tf.Tensor) -> tf.Tensor:
+    """The length of each row that `TextVectorization` has padded with zeros."""
+    places = tf.where(ids != 0, tf.range(1, dimensions(ids)[1] + 1), 0)
+    return tf.maximum(tf.reduce_max(places, 1), 0)
+
+
 def take_steps(x: tf.Tensor, steps: tf.Tensor) -> tf.Tensor:
     """From each row of `x`, the steps in the same row of `steps`. Those out of range give the nearest."""
     batch, length, *rest = dimensions(x)

@@ -8,12 +8,11 @@ import keras
 import tensorflow as tf
 
 from keras_gated import arguments
-from keras_gated.raft import checkpoints, onnx_file, resolution, saved_model
+from keras_gated.raft import checkpoints, resolution
 from keras_gated.raft.correlation import Pyramid, build_pyramid, look_up
 from keras_gated.raft.encoders import Encoder
 from keras_gated.raft.sizes import SIZES
 from keras_gated.raft.update import Chain, UpdateBlock
-from keras_gated.raft.verify import FlowReport
 from keras_gated.tensors import Tensors, dimensions
 from serving.flow.signature import CELL, check_sizes
 
@@ -170,14 +169,6 @@ class RAFT(keras.Model):
         every = kwargs.get("training") if every_iteration is None else every_iteration
         steps = [iterations or self.iterations] if every else []
         return keras.KerasTensor((batch, *steps, height, width, 2), "float32")
-
-    def write_onnx(self, path: str | os.PathLike[str]) -> FlowReport:
-        """What `kg.export_onnx` does for this model."""
-        return onnx_file.write(self, path)
-
-    def write_saved_model(self, path: str | os.PathLike[str]) -> FlowReport:
-        """What `kg.export_saved_model` does for this model."""
-        return saved_model.write(self, path)
 
     def get_config(self) -> dict[str, Any]:
         own = {"size": self.size, "iterations": self.iterations, "freeze_batch_norm": self.freeze_batch_norm}

@@ -1,5 +1,6 @@
 """Tries whether padding changes anything that training uses, on a few of the user's own records."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gated import private, probes
+from keras_gated.cells.noise import RATES
 from keras_gated.padding import steps
 from keras_gated.padding.labels import Clock
 from keras_gated.padding.padded import PaddedCall, describe
@@ -15,7 +17,7 @@ from keras_gated.padding.stand_ins import original, routed, stateless
 
 # The padding beyond the longest row. It is prime, so that it moves any stride's edges.
 EXTRA_STEPS = 7
-_NOISES = ("rate", "stddev", "dropout", "recurrent_dropout", "drop_connect", "zoneout")
+_NOISES = ("rate", "stddev", *RATES)
 
 Record = Sequence[np.ndarray]
 
@@ -45,7 +47,7 @@ def padding_fault(model: keras.Model, specs: Any, ragged: Sequence[bool], record
         # Batch normalization, for one, makes a row depend on the others whether or not they are padded.
         pairs = zip(records[0], records[-1], ragged, strict=True)
         as_long = [
-            other[::-1][np.arange(len(x)) % len(other)] if is_ragged else other
+            other[::-1][np.arange(len(x)) % len(other)] if is_ragged else _as_many_tokens(x, other)
             for x, other, is_ragged in pairs
         ]
         if not found and not any(run.differences(alone[0], run([records[0], as_long]), row=0)):
@@ -57,6 +59,13 @@ def padding_fault(model: keras.Model, specs: Any, ragged: Sequence[bool], record
         run.restore()
     first = min(found, key=lambda fault: fault[0], default=None)
     return "" if first is None else f"padding changes the {first[1].kind} of {describe(first[1].layer)}"
+
+
+def _as_many_tokens(x: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """A text's words backwards, which is another text as long. Else the other record's value."""
+    if x.dtype != object or x.size != 1:
+        return other
+    return np.full(x.shape, b" ".join(tf.compat.as_bytes(x.item()).split()[::-1]), object)
 
 
 class _Trial:
@@ -74,7 +83,7 @@ class _Trial:
             return [strategy.experimental_local_results(y)[0] for y in strategy.run(self._trace, given)]
 
         self._function = tf.function(on_a_replica, autograph=False).get_concrete_function(
-            keras.tree.flatten(specs), lengths
+            keras.tree.flatten(specs), lengths, tf.TensorSpec((), tf.int32)
         )
 
     def __call__(self, records: Sequence[Record], extra: int = 0, is_afresh: bool = True) -> list[np.ndarray]:
@@ -86,7 +95,7 @@ class _Trial:
                 arrays = tuple(x[np.arange(max(map(len, arrays)) + extra) % len(x)] for x in arrays)
             inputs.append(tf.constant(np.stack(arrays)))
         self.restore(with_seeds=is_afresh)
-        return [y.numpy() for y in self._function(inputs, lengths)]
+        return [y.numpy() for y in self._function(inputs, lengths, tf.constant(extra))]
 
     def restore(self, with_seeds: bool = True) -> None:
         for variable, value in self._before:
@@ -114,10 +123,14 @@ class _Trial:
             if got.shape != want.shape or not (np.abs(got - want) <= tolerance)[np.isfinite(want)].all():
                 yield index, own
 
-    def _trace(self, inputs: Sequence[tf.Tensor], lengths: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def _trace(
+        self, inputs: Sequence[tf.Tensor], lengths: Sequence[tf.Tensor], extra: tf.Tensor
+    ) -> list[tf.Tensor]:
         model, counts = self._model, iter(lengths)
         clocks = [Clock(next(counts)) if is_ragged else None for is_ragged in self._ragged]
-        call = PaddedCall(model, None, stateless, routed(_without_noise))
+        call = PaddedCall(
+            model, None, stateless, routed(_without_noise), routed(functools.partial(_padded_text, extra))
+        )
         with tf.GradientTape() as tape:
             outputs = call(keras.tree.pack_sequence_as(self._specs, inputs), clocks, training=True)
             added = private.added_losses(model)
@@ -154,6 +167,12 @@ class _Trial:
         found += [_Found("gradient", owners[id(w)], g) for w, g in pairs if g is not None]
         self._found = [own._replace(value=None) for own in found]
         return [tf.cast(tf.convert_to_tensor(own.value), tf.float32) for own in found]
+
+
+def _padded_text(extra: tf.Tensor, layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    y = call(*args, **kwargs)
+    is_free = type(layer) is keras.layers.TextVectorization and y.shape[1:].as_list() == [None]
+    return tf.pad(y, [[0, 0], [0, extra]]) if is_free and isinstance(y, tf.Tensor) else y
 
 
 def _without_noise(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -18,6 +18,7 @@ from keras_gated.training.survey import Source, Survey, Surveyor
 from serving.signature import resized
 
 _LENGTHS = tf.TensorSpec([None], tf.int32)
+_COUNTED_RECORDS = 1024
 
 
 class Batch(NamedTuple):
@@ -78,8 +79,9 @@ class Data:
         """For a `PyDataset`."""
 
     def _lay_out(self, specs: Any, survey: Survey, ragged: list[bool], whole: list[bool]) -> None:
+        """`ragged` has an entry for each flat input, and then one for each text's tokens."""
         self._padded = [is_ragged and not survey.unsafe for is_ragged in ragged]
-        lengths = tuple(_LENGTHS if is_padded else None for is_padded in self._padded)
+        lengths = tuple(_LENGTHS if is_padded else None for is_padded in self._padded[: len(survey.timed)])
         own = tuple(
             _LENGTHS if is_whole and y.shape.rank > 1 else None
             for is_whole, y in zip(whole, nests.flatten(specs[1]), strict=True)
@@ -117,14 +119,20 @@ class Records(Data):
         self.features = {index: column.features for index, column in enumerate(inputs) if column.features}
         specs, ragged = nests.each(lambda column: column.spec, columns), [c.is_ragged for c in inputs]
         survey = surveyor(specs[0], ragged, windowed, bool(weights) or any(c.is_ragged for c in targets))
-        for column, least in zip(inputs, survey.min_steps, strict=False):
-            if least > 1 and (short := np.flatnonzero(column.shapes[:, 0] < least)).size:
+        self._tokens = self._count_tokens(survey)
+        self._names = [*(column.name for column in inputs), *["its text"] * len(self._tokens)]
+        for index, least in enumerate(survey.min_steps):
+            if (
+                least > 1
+                and (short := np.flatnonzero((steps := self._steps(Source(index, ()))) < least)).size
+            ):
                 raise ValueError(
-                    f"Record {short[0]} of {column.name} has {column.shapes[short[0], 0]} steps, and the "
+                    f"Record {short[0]} of {self._names[index]} has {steps[short[0]]} steps, and the "
                     f"model's convolutions and pooling need {least}. Remove it, or lengthen it."
                 )
-        if any(ragged):
+        if any(ragged) or self._tokens:
             survey = surveyor.checked(survey, specs[0], ragged, self._sample)
+        ragged = ragged + [bool((counts != counts[0]).any()) for counts in self._tokens]
         if survey.unsafe and any(ragged):
             warnings.warn(
                 f"Only sequences of equal length will share a batch, as {survey.unsafe}.", stacklevel=5
@@ -145,15 +153,28 @@ class Records(Data):
         self.records, self.batches = len(self._chosen), len(self.plan(None))
 
     def _steps(self, source: Source) -> np.ndarray:
-        return resized(self._inputs[source.input].shapes[:, 0], source.resizes)
+        text = source.input - len(self._inputs)
+        return resized(
+            self._inputs[source.input].shapes[:, 0] if text < 0 else self._tokens[text], source.resizes
+        )
+
+    def _count_tokens(self, survey: Survey) -> list[np.ndarray]:
+        if survey.count_tokens is None:
+            return []
+        count = len(self._inputs[0])
+        parts = np.array_split(np.arange(count), -(-count // _COUNTED_RECORDS))
+        found = [survey.count_tokens(*(column.take(part) for column in self._inputs)) for part in parts]
+        return list(map(np.concatenate, zip(*found, strict=True)))
 
     def _sample(self) -> list[list[np.ndarray]]:
         """A few short records that could share a batch."""
         frames = np.concatenate([c.shapes[:, int(c.is_ragged) :] for c in self._inputs], axis=1)
         alike = np.flatnonzero((frames == frames[0]).all(1))
-        order = alike[np.argsort(sum(c.shapes[alike, 0] for c in self._inputs if c.is_ragged), kind="stable")]
+        steps = sum([*(c.shapes[:, 0] for c in self._inputs if c.is_ragged), *self._tokens])
+        alike = alike[steps[alike] > 0] if steps[alike].any() else alike
+        order = alike[np.argsort(steps[alike], kind="stable")]
         picks = order[[len(order) // 8, len(order) // 4, len(order) // 2]]
-        return [[column.take(np.array([pick]))[0] for column in self._inputs] for pick in picks]
+        return [[column.take(np.array([pick]))[0, ...] for column in self._inputs] for pick in picks]
 
     def _is_whole(self, target: Column, source: Source | None, kind: losses.Kind) -> bool:
         if kind == "ctc":
@@ -174,8 +195,12 @@ class Records(Data):
                 self._check_steps(column, source)
             is_free = column in whole or (source is not None and self._padded[source.input])
             fixed.append(column.shapes[self._chosen, int(is_free) :])
+        texts = zip(self._tokens, self._padded[len(self._inputs) :], strict=True)
+        fixed += [counts[self._chosen, None] for counts, is_padded in texts if not is_padded]
         self._fixed = np.concatenate(fixed, axis=1)
-        steps = [c.shapes[self._chosen, 0] for c, pad in zip(self._inputs, self._padded, strict=True) if pad]
+        steps = [
+            self._steps(Source(index, ()))[self._chosen] for index, pad in enumerate(self._padded) if pad
+        ]
         self._lengths = np.sum(steps, axis=0) if steps else None
 
     def _check_steps(self, column: Column, source: Source) -> None:
@@ -184,7 +209,7 @@ class Records(Data):
                 f"The model returns a value for each step, but {column.name} has one for each sequence. Give "
                 "a target for each step, or set return_sequences=False on the last recurrent layer."
             )
-        steps, name = self._steps(source), self._inputs[source.input].name
+        steps, name = self._steps(source), self._names[source.input]
         if (wrong := np.flatnonzero(column.shapes[:, 0] != steps)).size:
             raise ValueError(
                 f"Record {wrong[0]} has {column.shapes[wrong[0], 0]} steps in {column.name} but "
@@ -227,8 +252,9 @@ class Batches(Data):
         specs = nests.each(lambda spec: tf.TensorSpec([None, *spec.shape[1:]], spec.dtype), given)
         is_ragged = [isinstance(spec, tf.RaggedTensorSpec) for spec in nests.flatten(given[1])]
         survey = surveyor(specs[0], ragged, windowed, specs[2] is not None or any(is_ragged))
-        if any(ragged):
+        if any(ragged) or survey.count_tokens:
             survey = surveyor.checked(survey, specs[0], ragged, self._sample)
+        ragged = ragged + [True] * (survey.count_tokens is not None)
         if survey.unsafe and any(ragged):
             raise ValueError(
                 f"Ragged batches cannot be padded, as {survey.unsafe}. Pass a list of sequences."
@@ -246,7 +272,7 @@ class Batches(Data):
     def _sample(self) -> list[list[np.ndarray]]:
         inputs = nests.flatten(self._parts(next(iter(self._dataset), ((),)))[0])
         rows = range(min(inputs[0].shape[0], 3) if inputs else 0)
-        return [[_dense(x[row]).numpy() for x in inputs] for row in rows]
+        return [[np.asarray(_dense(x[row]), x.dtype.as_numpy_dtype) for x in inputs] for row in rows]
 
     def one_pass(self, number: int, skip: int = 0) -> Iterator[Batch]:
         for _ in range(number - self._passes):  # a dataset that reshuffles itself counts its passes
@@ -255,7 +281,7 @@ class Batches(Data):
         for element in itertools.islice(self._dataset, skip, None):
             inputs, targets, _ = map(nests.flatten, parts := self._parts(element))
             for y, source, is_whole in zip(targets, self._sources, self.layout.whole, strict=True):
-                if source and self._padded[source.input] and not is_whole:
+                if source and source.input < len(inputs) and self._padded[source.input] and not is_whole:
                     steps = resized(_lengths(inputs[source.input]), source.resizes)
                     if (
                         y.shape.rank < 2

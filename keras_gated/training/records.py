@@ -1,12 +1,12 @@
 """Arrays and lists of sequences as batches of similar lengths."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from serving import dataframes
+from serving.runtime import dataframes
 
 
 class Column:
@@ -23,14 +23,13 @@ class Column:
         values, self.features = _by_name(values, name, features)
         if isinstance(values, tf.RaggedTensor):
             values = [row.to_tensor() if isinstance(row, tf.RaggedTensor) else row for row in values]
-        if hasattr(values, "shape") and np.asarray(values).dtype != object:
-            self._block: np.ndarray | None = np.asarray(values)
-            shapes = np.broadcast_to(
-                np.array(self._block.shape[1:], int), (len(values), self._block.ndim - 1)
-            )
-            dtype = self._block.dtype
+        block = _array(values) if hasattr(values, "shape") or _is_text(values) else None
+        if block is not None and (block.dtype != object or _is_text(block.flat)):
+            self._block: np.ndarray | None = block
+            shapes = np.broadcast_to(np.array(block.shape[1:], int), (len(values), block.ndim - 1))
+            dtype = block.dtype
         else:
-            self._block, self._rows = None, [np.asarray(row) for row in values]
+            self._block, self._rows = None, [_array(row) for row in values]
             # Steps and frame sizes may differ, but not the rank or the number of features.
             forms = [(row.ndim, row.shape[1:] if row.ndim == 2 else ()) for row in self._rows]
             odd = next((i for i, form in enumerate(forms) if form != forms[0]), None)
@@ -41,14 +40,17 @@ class Column:
             dtype = np.result_type(*{row.dtype for row in self._rows if row.size} or [float])
         if not len(shapes):
             raise ValueError(f"{name} has no records.")
-        if dtype.kind not in "biuf":
-            raise ValueError(
-                f"{name} must hold numbers, but has the type {dtype}. Encode text as integers first."
+        parts = [self._block] if self._block is not None else self._rows
+        is_text = dtype.kind == "O" and name.startswith("x") and all(_is_text(part.flat) for part in parts)
+        if dtype.kind not in "biuf" and not is_text:
+            remedy = (
+                "Give numbers alone, or text alone." if name.startswith("x") else "Encode text as integers."
             )
+            raise ValueError(f"{name} must hold numbers, but has the type {dtype}. {remedy}")
         self.shapes = np.asarray(shapes)
         self.dtype = np.dtype(floats) if dtype.kind == "f" else dtype
         sizes = [int(axis[0]) if (axis == axis[0]).all() else None for axis in self.shapes.T]
-        self.spec = tf.TensorSpec([None, *sizes], self.dtype)
+        self.spec = tf.TensorSpec([None, *sizes], tf.string if is_text else self.dtype)
 
     def __len__(self) -> int:
         return len(self.shapes)
@@ -66,15 +68,35 @@ class Column:
             )
 
     def take(self, records: np.ndarray) -> np.ndarray:
-        """A batch, padded at the end with zeros."""
+        """A batch, padded at the end with zeros or empty strings."""
         if self._block is not None:
             return self._block[records].astype(self.dtype, copy=False)
         if not self.is_ragged:
             return np.array([self._rows[record] for record in records], self.dtype)
-        batch = np.zeros((len(records), *self.shapes[records].max(axis=0)), self.dtype)
+        blank = "" if self.dtype == object else 0
+        batch = np.full((len(records), *self.shapes[records].max(axis=0)), blank, self.dtype)
         for row, record in zip(batch, records, strict=True):
             row[: len(self._rows[record])] = self._rows[record]
         return batch
+
+
+def _is_text(values: Iterable[Any]) -> bool:
+    """Whether there is a string, and nothing else but missing values."""
+    present = (value for value in values if not dataframes.is_gap(value))
+    return isinstance(next(present, None), str | bytes) and all(isinstance(x, str | bytes) for x in present)
+
+
+def _array(values: Any) -> np.ndarray:
+    """Numbers as they are, and text as objects, with "" where it is missing."""
+    array = np.asarray(values, object if isinstance(values, list) and _is_text(values) else None)
+    if array.dtype.kind not in "OSUT":
+        return array
+    array = array.astype(object)
+    if not (_is_text(array.flat) or all(map(dataframes.is_gap, array.flat))):
+        return array
+    return np.array([x if isinstance(x, str | bytes) else "" for x in array.flat], object).reshape(
+        array.shape
+    )
 
 
 def _by_name(values: Any, name: str, features: Sequence[str]) -> tuple[Any, Sequence[str]]:

@@ -7,17 +7,21 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import nests
+from keras_gated import nests, private
 from keras_gated.padding.carry import Carry
 from keras_gated.padding.labels import Clock
 from keras_gated.padding.padded import PaddedCall
 from keras_gated.padding.rehearsal import inputs_read, rehearse
+from keras_gated.padding.stand_ins import on_plain_loop, stateless
 from keras_gated.training.check import padding_fault
 from serving.signature import Resize
 
 
 class Source(NamedTuple):
-    """The first flat input whose steps a tensor has, and what layers made of their number."""
+    """The first flat input whose steps a tensor has, and what layers made of their number.
+
+    The tokens of each text count as one more input, after the others.
+    """
 
     input: int
     resizes: tuple[Resize, ...]
@@ -33,6 +37,8 @@ class Survey(NamedTuple):
         min_steps: For each flat input, the fewest steps that it may have.
         unsafe: Why padding could change a result. Empty if it cannot.
         carried: The specs of the state that passes between windows.
+        count_tokens: If the model cuts text into any number of tokens, a function from a batch of the flat
+            inputs to each row's number, for each text.
     """
 
     timed: tuple[bool, ...]
@@ -42,6 +48,7 @@ class Survey(NamedTuple):
     min_steps: Sequence[int] = ()
     unsafe: str = ""
     carried: tuple[tf.TensorSpec, ...] = ()
+    count_tokens: Callable[..., list[tf.Tensor]] | None = None
 
 
 class Surveyor:
@@ -75,11 +82,13 @@ class Surveyor:
         if windowed or (by_step and not all(timed)):
             read, _ = inputs_read(lambda: PaddedCall(model), specs)
             timed = tuple(a or b for a, b in zip(timed, read, strict=True))
-        if not (windowed or by_step or any(timed)):
+        has_text = any(type(layer) is keras.layers.TextVectorization for layer in private.all_layers(model))
+        if not (windowed or by_step or any(timed) or has_text):
             return Survey(timed)
         carry = Carry() if windowed else None
         clocks = [Clock(None) if is_time else None for is_time in timed]
         call, inputs, outputs = rehearse(lambda: PaddedCall(model, carry), specs, clocks, training=True)
+        clocks += call.texts
         roots = [clock and clock.root for clock in clocks]
         own, found = (
             [
@@ -93,9 +102,19 @@ class Surveyor:
             cause = (
                 call.looks_ahead or call.unsafe or "the outputs have other steps than the inputs" * is_resized
             )
+            cause = cause or "its steps are the tokens of a text" * has_text
             if cause or not carry.slots:
                 cause = cause or "no recurrent layer reads the inputs' steps"
                 raise ValueError(f"Sequences cannot be cut into windows, as {cause}. Train without `window`.")
         least = [call.min_steps(clock) if clock else 0 for clock in clocks]
         carried = tuple(nests.specs(carry.values)) if carry else ()
-        return Survey(timed, own, found, nests.specs(outputs), least, call.unsafe, carried)
+
+        def count_tokens(*flat: tf.Tensor) -> list[tf.Tensor]:
+            counting = PaddedCall(model, None, stateless, on_plain_loop)
+            counting(keras.tree.pack_sequence_as(specs, flat), [None] * len(flat), training=False)
+            return [clock.lengths for clock in counting.texts]
+
+        counter = (
+            tf.function(count_tokens, keras.tree.flatten(specs), autograph=False) if call.texts else None
+        )
+        return Survey(timed, own, found, nests.specs(outputs), least, call.unsafe, carried, counter)

@@ -77,6 +77,7 @@ class Trainer:
 
         Args:
             x: A list of arrays of any lengths, an array, or for several inputs a tuple or dict of those.
+                An input of text takes strings.
                 DataFrames, with a row a step, are matched by their columns' names, which an export stores.
                 Or batches `(x, y)` or `(x, y, sample_weight)` from a `PyDataset`, a generator or a
                 `tf.data.Dataset`, which may be ragged.

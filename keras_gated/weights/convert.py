@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gated import feature_names, private, probes
+from keras_gated.layers.time_distributed import WRAPPERS
 from keras_gated.padding.stand_ins import on_plain_loop, standing_in, stateless
 from keras_gated.weights import stock
 
@@ -35,7 +36,7 @@ def convert(model: keras.Model, *, example: Any = None) -> keras.Model:
         if id(layer) not in copies:
             if isinstance(layer, keras.Model) and private.declared_inputs(layer):
                 copies[id(layer)] = keras.models.clone_model(layer, clone_function=copy)
-            elif type(layer) is keras.layers.TimeDistributed:
+            elif type(layer) in WRAPPERS:
                 copies[id(layer)] = type(layer)(**layer.get_config() | {"layer": copy(layer.layer)})
             else:
                 copies[id(layer)] = stock.twin(layer)

@@ -12,7 +12,7 @@ from keras_gated.layers.bidirectional import Bidirectional
 from keras_gated.layers.rnn import RNN
 
 _NAMES = ("SimpleRNN", "LSTM", "GRU", "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D")
-_TWINS: dict[type, Any] = {getattr(layers, name): getattr(named, name) for name in _NAMES} | {
+TWINS: dict[type, Any] = {getattr(layers, name): getattr(named, name) for name in _NAMES} | {
     layers.SimpleRNNCell: SimpleRNNCell,
     layers.LSTMCell: LSTMCell,
     layers.GRUCell: GRUCell,
@@ -23,7 +23,7 @@ _TWINS: dict[type, Any] = {getattr(layers, name): getattr(named, name) for name 
 
 def has_twin(layer: Any) -> bool:
     """Whether we have a layer that does what this one does. A subclass may do anything else."""
-    return type(layer) in _TWINS
+    return type(layer) in TWINS
 
 
 def twin(layer: Any, **changes: Any) -> Any:
@@ -38,4 +38,4 @@ def twin(layer: Any, **changes: Any) -> Any:
     if type(layer) is layers.Bidirectional:
         halves = {"layer": twin(layer.forward_layer), "backward_layer": twin(layer.backward_layer)}
         return Bidirectional(**config | halves)
-    return _TWINS[type(layer)].from_config(config)
+    return TWINS[type(layer)].from_config(config)

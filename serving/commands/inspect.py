@@ -20,8 +20,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from serving.model import Model
-    from serving.records import describe_shape
+    from serving.runtime.model import Model
+    from serving.runtime.records import describe_shape
 
     signature = Model(arguments.model, threads=1).signature
     if arguments.json:

@@ -8,7 +8,7 @@ import pyarrow as pa
 from serving.errors import ServingError
 from serving.files import nested
 from serving.files.source import Source
-from serving.records import Record
+from serving.runtime.records import Record
 from serving.signature import Tensor
 
 

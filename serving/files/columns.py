@@ -11,7 +11,7 @@ import numpy as np
 from serving.errors import RecordError, ServingError
 from serving.files.source import ReadOptions
 from serving.names import canonical, find_column, find_features, split_names
-from serving.records import Record, as_array
+from serving.runtime.records import Record, as_array
 from serving.signature import Tensor
 
 

@@ -33,7 +33,7 @@ class Header(NamedTuple):
     line: int
     separator: str
     names: list[str]
-    time: int
+    time: int | None
     id: int | None
 
 
@@ -181,6 +181,9 @@ class CsvRows:
         separator, count = self._header.separator, len(self._header.names)
         if not re.search(_LINE_END, text) or text.count(separator) < count - 1:
             return False
+        if self._header.time is None:  # the cells are prose, so every later line must begin as a row does
+            later = re.split(_LINE_END, text)[1:]
+            return count > 1 and all(re.match(rf"\S*\d\S*?{re.escape(separator)}", line) for line in later)
         pieces = re.split(rf"{_LINE_END}|{re.escape(separator)}", text)
         return sum(bool(_NUMBER_OR_TIME.fullmatch(piece)) for piece in pieces) >= min(2, count - 2)
 
@@ -190,7 +193,8 @@ class CsvRows:
         """Joined files repeat the header. Return each one's row, and where it has the first one's columns."""
         header = self._header
         rows: set[int] = set()
-        keys = [re.split(r"[\s_]+", header.names[i]) for i in (header.time, header.id) if i is not None]
+        marks = [header.names[i] for i in (header.time, header.id) if i is not None]
+        keys = [re.split(r"[\s_]+", name) for name in marks or filter(None, header.names)]
         spellings = "|".join(r"[\s_]+".join(map(re.escape, words)) for words in keys)
         words = [max(words, key=len).encode().lower() for words in keys]
         for column in cells:
@@ -201,7 +205,7 @@ class CsvRows:
         found = {}
         for row in sorted(rows):
             names = [canonical(column[row].as_py().strip('\ufeff"')) for column in cells]
-            if len(set(names) & set(self._canonical) - {""}) < 2:
+            if len(set(names) & set(self._canonical) - {""}) < 2 and lines[row] != header.line:
                 continue
             if faults[row].is_valid or sorted(names) != sorted(self._canonical):
                 raise ServingError(
@@ -221,7 +225,8 @@ class CsvRows:
             if cell and index not in (header.time, header.id) and header.names[index]
         ]
         if (
-            not others
+            header.time is None
+            or not others
             or re.search(r"\d", cells[header.time])
             or pc.any(pc.match_substring_regex(others, NUMBER_OR_GAP)).as_py()
         ):

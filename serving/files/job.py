@@ -11,7 +11,6 @@ from pathlib import Path
 from tqdm import tqdm
 
 from serving.atomic import replacing
-from serving.engine import Engine
 from serving.errors import ServingError
 from serving.files import job_folder, runners, shards
 from serving.files.books import Books
@@ -21,8 +20,11 @@ from serving.files.readers import open_source
 from serving.files.shards import Shard
 from serving.files.source import ReadOptions, list_files
 from serving.files.writers import choose_writer
-from serving.model import Model
-from serving.records import Record
+from serving.runtime.engine import Engine
+from serving.runtime.model import Model
+from serving.runtime.records import Record
+from serving.runtime.session import Providers
+from serving.runtime.tasks import Predict
 
 StrPath = str | os.PathLike[str]
 
@@ -58,6 +60,7 @@ def predict_file(
     spreadsheet: bool = False,
     scheduler: str | None = None,
     threads: int | None = None,
+    providers: Providers | None = None,
     shard_size: int = shards.SHARD_RECORDS,
     progress: bool = False,
 ) -> JobReport:
@@ -75,14 +78,15 @@ def predict_file(
         spreadsheet: In CSV, write ids as ="007", which a spreadsheet shows unchanged.
         scheduler: The address of a Dask scheduler, whose workers then run the model.
         threads: How many cores to use here. By default, all.
+        providers: As for `Predictor`.
         shard_size: The most records in one unit of saved work.
         progress: Show a progress bar.
     """
     source, targets = Path(source), [Path(path).resolve() for path in (output, rejects) if path is not None]
     stamps = _stamps(source)
     _check_targets(targets, [Path(model), source, *(file for file, *_ in stamps)])
-    engine = Engine(Model(model, threads))
-    inputs, outputs = engine.signature.inputs, engine.signature.outputs
+    engine, task = Engine(Model(model, threads, providers)), Predict()
+    inputs, outputs = engine.signature.inputs, task.outputs(engine)
     writer = choose_writer(Path(output), outputs, spreadsheet)
     rejects_writer = None if rejects is None else choose_writer(Path(rejects), (), spreadsheet)
 
@@ -94,14 +98,14 @@ def predict_file(
             features = {tensor.name: names for tensor, names in zip(inputs, opened.features, strict=False)}
             report, books = JobReport(features, notes=opened.notes), Books(opened, outputs)
             runner = stack.enter_context(
-                runners.cluster(engine.model, scheduler) if scheduler else runners.local(engine)
+                runners.cluster(engine.model, task, scheduler) if scheduler else runners.local(engine, task)
             )
             write = stack.enter_context(writer(drafts[0], books.schema, outputs))
             reject = rejects_writer and stack.enter_context(
                 rejects_writer(drafts[1], books.rejects_schema, ())
             )
             bar = stack.enter_context(tqdm(total=opened.total, unit=" records", disable=not progress))
-            pending = shards.cut(engine.signature, books.read(), shard_size, strict=reject is None)
+            pending = shards.cut(engine, books.read(), shard_size, strict=reject is None)
             for shard in _finish(pending, runner, folder, engine.model.fingerprint, report):
                 table = books.results(shard.records)
                 if shard.is_new:

@@ -13,9 +13,9 @@ from pathlib import Path
 import filelock
 import pyarrow as pa
 
-from serving.errors import ServingError
+from serving.errors import ServingError, newer_format
 from serving.files import nested
-from serving.records import Record
+from serving.runtime.records import Record
 
 FORMAT = 1
 
@@ -32,10 +32,7 @@ class JobFolder:
             except (ValueError, KeyError, TypeError):
                 raise ServingError(f"{manifest} is damaged. Delete {path} to start the job anew.") from None
             if newer:
-                raise ServingError(
-                    f"{path} has format {version}, and this release reads up to {FORMAT}. "
-                    "Upgrade keras-gated, or delete that folder to start the job anew."
-                )
+                raise newer_format(path, version, FORMAT)
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir()
         self.shards.mkdir(exist_ok=True)

@@ -14,10 +14,11 @@ from serving.errors import RecordError, ServingError
 from serving.files.columns import choose_features, fill, find_id
 from serving.files.source import POSITIONS, ReadOptions, Source, open_bytes
 from serving.names import canonical, find_column
-from serving.records import Record
+from serving.runtime.records import Record
 from serving.signature import Tensor
 
 MAX_LINE = 2**28
+_KINDS = {dict: "object", str: "string"}
 # The keys are learned from the first lines, up to this many lines or characters, so that one bad line
 # cannot hide a key.
 FIRST_LINES, FIRST_CHARACTERS = 100, 2**20
@@ -25,11 +26,11 @@ FIRST_LINES, FIRST_CHARACTERS = 100, 2**20
 
 def read(path: Path, inputs: Sequence[Tensor], options: ReadOptions, scratch: Path) -> Source:
     """Open a file. Its first lines decide which keys are the id and the features."""
-    kind, keys, lists = _first_keys(path, len(inputs[0].shape))
+    kind, keys, lists = _first_keys(path, inputs[0])
     id_name, features, rows = None, [], 0
     if kind is dict:
         id_name = find_id(keys, options)
-        features = choose_features(inputs, keys, lists, options)
+        features = choose_features(inputs, keys, {k: d for k, d in lists.items() if k != id_name}, options)
     elif kind and (len(inputs) > 1 or options.id_column or options.features):
         raise ServingError("Its lines are bare arrays, with no names. Write each line as an object.")
 
@@ -41,7 +42,7 @@ def read(path: Path, inputs: Sequence[Tensor], options: ReadOptions, scratch: Pa
                 if isinstance(row, RecordError):
                     raise row
                 if type(row) is not kind:
-                    raise RecordError(f"expected a JSON {'object' if features else 'array'} like the others.")
+                    raise RecordError(f"expected a JSON {_KINDS.get(kind, 'array')} like the others.")
                 if id_name:
                     record.id = _id(_field(row, id_name))
                 elif features and find_id(list(row), options):
@@ -62,21 +63,25 @@ def read(path: Path, inputs: Sequence[Tensor], options: ReadOptions, scratch: Pa
     return Source(records(), lambda: rows, None, features, id_field)
 
 
-def _first_keys(path: Path, rank: int) -> tuple[Any, list[str], dict[str, int]]:
-    """Whether the lines are dicts or lists, their keys, and the depth of the keys that mostly hold lists."""
-    valid = ((line, row) for _, line, row in _lines(path) if isinstance(row, dict | list))
+def _first_keys(path: Path, first: Tensor) -> tuple[Any, list[str], dict[str, int]]:
+    """The type of the lines, their keys, and the depth of the keys that could hold the first input."""
+    allowed, rank = (dict, list, *[str] * first.is_text), len(first.shape)
+    valid = ((line, row) for _, line, row in _lines(path) if isinstance(row, allowed))
     kinds: list[type] = []
     depths: dict[str, list[int]] = {}
-    size = 0
+    size, texts = 0, set[str]()
     for line, row in islice(valid, FIRST_LINES):
         kinds.append(type(row))
         spelled = {canonical(key): key for key in depths}
         for key in row if isinstance(row, dict) else ():
             name = key if key in depths else spelled.get(canonical(key)) or key
             depths.setdefault(name, []).append(-1 if row[key] == [] else _depth(row[key]))
+            texts.update([name] * isinstance(row[key], str))
         if (size := size + len(line)) > FIRST_CHARACTERS:
             break
     counts = {key: sum(map(bool, found)) for key, found in depths.items()}
+    if first.is_text and not any(counts.values()):
+        counts, rank = {key: int(key in texts) for key in depths}, 0
     lists = {
         key: max(depths[key]) if max(depths[key]) > 0 else rank
         for key, count in counts.items()

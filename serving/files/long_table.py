@@ -17,8 +17,8 @@ from serving.files.database import Database
 from serving.files.sorting import sort
 from serving.files.source import POSITIONS, ReadOptions, Source
 from serving.files.times import Reading, TimeColumn
-from serving.records import Record, describe_shape
-from serving.signature import Tensor
+from serving.runtime.records import Record, describe_shape
+from serving.signature import TEXT, Tensor
 
 
 class Rows(NamedTuple):
@@ -60,10 +60,7 @@ def read(table: Table, inputs: Sequence[Tensor], options: ReadOptions, scratch: 
     time_name = require_column(schema.names, options.time_column or "time", "--time-column")
     features = _choose_features(table, inputs, options, id_name, time_name)
     used = list(dict.fromkeys([*(name for group in features for name in group), time_name]))
-    texts = [name for name in used if labels.is_text(schema.field(name).type)]
-    mark: str = options.decimal or "point"
-    if texts and not options.decimal:
-        mark = numbers.decimal_mark(table.text(texts), table.comma_likely, table.place)
+    mark = decimal_mark(table, inputs, features, options, time_name)
     id_field = pa.field(id_name, schema.field(id_name).type) if id_name else POSITIONS
     time_field = pa.field(time_name, schema.field(time_name).type)
     feeds = [_feed(tensor, group, table) for tensor, group in zip(inputs, features, strict=True)]
@@ -92,13 +89,32 @@ def read(table: Table, inputs: Sequence[Tensor], options: ReadOptions, scratch: 
     return Source(records(), table.rows, None, features, id_field, end_field, table.notes)
 
 
+def decimal_mark(
+    table: Table,
+    inputs: Sequence[Tensor],
+    features: Sequence[Sequence[str]],
+    options: ReadOptions,
+    *more: str,
+) -> str:
+    """The mark of the numbers that are written as text, in the features and in `more` columns."""
+    used = [
+        name for tensor, group in zip(inputs, features, strict=True) if not tensor.is_text for name in group
+    ]
+    texts = [name for name in dict.fromkeys([*used, *more]) if labels.is_text(table.schema.field(name).type)]
+    if options.decimal or not texts:
+        return options.decimal or "point"
+    return numbers.decimal_mark(table.text(texts), table.comma_likely, table.place)
+
+
 def _choose_features(
     table: Table, inputs: Sequence[Tensor], options: ReadOptions, id_name: str | None, time_name: str
 ) -> list[list[str]]:
     names = table.schema.names
     others = {f.name: nested.depth(f.type) + 1 for f in table.schema if f.name not in (id_name, time_name)}
     candidates = others
-    if not options.features and not inputs[0].features and len(others) > min(width(inputs[0]), 1):
+    if not (options.features or inputs[0].features or inputs[0].is_text) and len(others) > min(
+        width(inputs[0]), 1
+    ):
         first = _first_cells(table, list(others))
         numeric = {name: rank for name, rank in others.items() if not numbers.is_prose(first[name])}
         candidates = others if len(others) == width(inputs[0]) else numeric
@@ -156,7 +172,11 @@ def _feed(tensor: Tensor, columns: Sequence[str], table: Table) -> sequences.Fee
         cell = next((row.shape for row in rows if isinstance(row, np.ndarray) and row.size), ())
     # Other types keep their exact values, for the check of each record to judge.
     exact = all(pa.types.is_integer(kind) for kind in kinds) and np.dtype(tensor.dtype).kind in "iu"
-    dtype = "float32" if tensor.dtype == "float32" else "int64" if exact else "float64"
+    dtype = tensor.dtype if tensor.dtype in ("float32", TEXT) else "int64" if exact else "float64"
+    if tensor.is_text and cell:
+        raise ServingError(
+            f"The columns {list(columns)} hold lists. In a long table, a cell holds one string."
+        )
     blank = np.zeros((1, *(size or 1 for size in cell), len(columns)), dtype)
     row = with_unit_axis(tensor, blank if len(columns) > 1 else blank[..., 0], len(shape) + 1)
     return sequences.Feed(tensor, columns, has_steps, blank.shape[1:-1], row.shape[1:], blank.dtype)
@@ -203,10 +223,17 @@ def _convert(
             bad, sequences.unknown_time(values.dtype), values
         )
     for index, feed in enumerate(feeds):
+        if feed.tensor.is_text:
+            for position, name in enumerate(feed.columns):
+                text = columns[f"input_{index}_{position}"] = rows.cells[name].cast(pa.string()).fill_null("")
+                if feed.tensor.is_category and not feed.tensor.allow_missing:
+                    blame(name, pc.equal(text, "").to_numpy(False), "text")
+            continue
         block = np.empty((count, *feed.cell, len(feed.columns)), feed.dtype)
         for position, name in enumerate(feed.columns):
+            cells = numbers.numbers(rows.cells[name], mark, feed.tensor.allow_missing)
             block[..., position], bad = _to_numpy(
-                name, numbers.numbers(rows.cells[name], mark), feed.cell, feed.dtype
+                name, cells, feed.cell, feed.dtype, feed.tensor.allow_missing
             )
             blame(
                 name,
@@ -229,13 +256,13 @@ def _causes(name: str, cells: pa.Array, expected: str, remedy: str) -> pa.Array:
 
 
 def _to_numpy(
-    name: str, column: pa.Array, shape: tuple[int, ...], dtype: np.dtype
+    name: str, column: pa.Array, shape: tuple[int, ...], dtype: np.dtype, with_gaps: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return a column's values, and which rows are null, of another shape or not finite."""
     bad = column.is_null().to_numpy(False)
-    present = nested.to_block(column.drop_null())
+    present = nested.to_block(column.drop_null(), with_gaps)
     if present is None or present.shape[1:] != shape:
-        rows = nested.to_rows(column)
+        rows = nested.to_rows(column, with_gaps)
         bad = np.array([getattr(row, "shape", None) != shape for row in rows], bool)
         present = np.array([row for row, wrong in zip(rows, bad, strict=True) if not wrong]).reshape(
             -1, *shape
@@ -249,4 +276,5 @@ def _to_numpy(
     if bad.any():
         values, present = np.zeros((len(bad), *shape), dtype), values
         values[~bad] = present
-    return values, bad | ~np.isfinite(values).all(tuple(range(1, values.ndim)))
+    wrong = np.isinf(values) if with_gaps else ~np.isfinite(values)
+    return values, bad | wrong.any(tuple(range(1, values.ndim)))

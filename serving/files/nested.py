@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from serving.files.labels import is_text, plain_type
 from serving.signature import Tensor
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
@@ -19,21 +20,29 @@ def depth(kind: pa.DataType) -> int:
     return 1 + depth(kind.value_type) if isinstance(kind, _LISTS) else 0
 
 
-def to_rows(column: pa.Array) -> list[Any]:
-    """Return each row as an array, or as lists (which the checks refuse) if it is uneven or has nulls."""
-    if (regular := _regular(column)) is not None:
+def holds_text(kind: pa.DataType) -> bool:
+    """Whether a column holds strings, or lists of them."""
+    return holds_text(kind.value_type) if isinstance(kind, _LISTS) else is_text(plain_type(kind))
+
+
+def to_rows(column: pa.Array, with_gaps: bool = False) -> list[Any]:
+    """Return each row as an array, or as lists (which the checks refuse) if it is uneven or has nulls.
+
+    `with_gaps` has a null in place of one number read as NaN.
+    """
+    if (regular := _regular(column, with_gaps)) is not None:
         values, lengths = regular
         if lengths is None:
             return [values[row, ...] for row in range(len(column))]
         return [values[start:stop] for start, stop in pairwise([0, *lengths.cumsum().tolist()])]
     if len(column) == 1:
         return column.to_pylist()
-    return to_rows(column[: len(column) // 2]) + to_rows(column[len(column) // 2 :])
+    return to_rows(column[: len(column) // 2], with_gaps) + to_rows(column[len(column) // 2 :], with_gaps)
 
 
-def to_block(column: pa.Array) -> np.ndarray | None:
+def to_block(column: pa.Array, with_gaps: bool = False) -> np.ndarray | None:
     """Return the rows as one array, or None if they differ in shape or have nulls."""
-    if (regular := _regular(column)) is None:
+    if (regular := _regular(column, with_gaps)) is None:
         return None
     values, lengths = regular
     if lengths is None:
@@ -43,13 +52,13 @@ def to_block(column: pa.Array) -> np.ndarray | None:
     return values.reshape(len(column), lengths[0] if len(lengths) else 0, *values.shape[1:])
 
 
-def _regular(column: pa.Array) -> tuple[np.ndarray, np.ndarray | None] | None:
+def _regular(column: pa.Array, with_gaps: bool) -> tuple[np.ndarray, np.ndarray | None] | None:
     """The rows' items end to end, and each row's count of them if the rows are lists."""
     kind = column.type
-    if column.null_count:
+    if column.null_count and (depth(kind) or not with_gaps):
         return None
     if isinstance(kind, pa.FixedShapeTensorType):
-        if (block := to_block(column.storage)) is None:
+        if (block := to_block(column.storage, with_gaps)) is None:
             return None
         axes = kind.permutation or range(len(kind.shape))
         return block.reshape(len(column), *kind.shape).transpose(0, *(axis + 1 for axis in axes)), None
@@ -63,13 +72,13 @@ def _regular(column: pa.Array) -> tuple[np.ndarray, np.ndarray | None] | None:
     else:  # `flatten` would load pyarrow.compute, which takes longer than a small job
         offsets = column.offsets.to_numpy()
         lengths, items = np.diff(offsets), column.values[int(offsets[0]) : int(offsets[-1])]
-    block = to_block(items)
+    block = to_block(items, with_gaps)
     return None if block is None else (block, lengths)
 
 
 def arrow_type(tensor: Tensor) -> pa.DataType:
     """The type of a column that holds one such tensor a row."""
-    kind = pa.from_numpy_dtype(np.dtype(tensor.dtype))
+    kind = pa.string() if tensor.is_text else pa.from_numpy_dtype(np.dtype(tensor.dtype))
     for _ in tensor.shape:
         kind = pa.list_(kind)
     return kind
@@ -79,7 +88,7 @@ def from_rows(tensor: Tensor, rows: Sequence[np.ndarray]) -> pa.Array:
     """Build a nested column from arrays that may differ on any axis."""
     if not rows:
         return pa.nulls(0, arrow_type(tensor))
-    column = pa.array(np.concatenate(rows, axis=None))
+    column = pa.array(np.concatenate(rows, axis=None), pa.string() if tensor.is_text else None)
     shapes = np.array([row.shape for row in rows], np.int64)
     for axis in reversed(range(len(tensor.shape))):
         sizes = np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))

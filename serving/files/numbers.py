@@ -9,9 +9,11 @@ import pyarrow.compute as pc
 
 from serving.errors import ServingError
 from serving.files.labels import is_text
+from serving.files.nested import depth
 
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 NUMBER_OR_GAP = r"(?i)^([\d\s.,e+\x{2212}-]*\d|nan|n/?a|null|none|[+-]?inf)$"
+GAP = r"(?i)^\s*(|nan|#?n/?a|<na>|null|none)\s*$"
 SPACES = "' \u00a0\u202f\u2019"  # these group thousands whatever the decimal mark
 # Once one decimal mark leads by this many cells, the rest of the file is not asked.
 CLEAR_LEAD = 1000
@@ -58,8 +60,12 @@ def decimal_mark(cells: Iterable[Cells], comma_likely: bool, place: Callable[[in
     return "comma" if lead < 0 and comma_likely else "point"
 
 
-def numbers(column: pa.Array, mark: str) -> pa.Array:
-    """Return a column as numbers."""
+def numbers(column: pa.Array, mark: str, with_gaps: bool = False) -> pa.Array:
+    """Return a column as numbers. `with_gaps` has cells that are empty, or say so, read as NaN."""
+    if with_gaps and not depth(column.type):
+        gaps = pc.match_substring_regex(column, GAP) if is_text(column.type) else column.is_null()
+        values = numbers(pc.if_else(gaps, None, column) if is_text(column.type) else column, mark)
+        return pc.if_else(gaps.fill_null(True), np.nan, values.cast(pa.float64(), safe=False))
     if pa.types.is_decimal(column.type) or pa.types.is_null(column.type):
         return column.cast(pa.float64())
     if not is_text(column.type):

@@ -16,7 +16,7 @@ from serving.errors import ServingError
 from serving.files.columns import choose_features, fill, find_id
 from serving.files.source import POSITIONS, ReadOptions, Source
 from serving.names import find_column
-from serving.records import Record, describe_shape
+from serving.runtime.records import Record, describe_shape
 from serving.signature import Tensor
 
 
@@ -83,7 +83,7 @@ def read_npz(path: Path, inputs: Sequence[Tensor], options: ReadOptions, scratch
     id_name, lengths_name = find_id(list(arrays), options), find_column(list(arrays), "lengths")
     batches = [n for n, a in arrays.items() if n not in (id_name, lengths_name) and _is_batch(inputs[0], a)]
     # Arrays of (steps, 1) are sequences, though each could pass for a batch without its last axis.
-    if all(len(arrays[n].shape) == len(inputs[0].shape) and arrays[n].shape[-1] == 1 for n in batches):
+    if all(len(arrays[n].shape) == len(inputs[0].shape) and arrays[n].shape[-1:] == (1,) for n in batches):
         batches = []
     named = _has_an_array_a_feature(inputs[0], arrays, bool(id_name or lengths_name))
     if len(inputs) == 1 and not (batches or named or options.features or options.id_column):

@@ -15,7 +15,7 @@ from serving.files import labels, nested
 from serving.files.columns import choose_features, fill, find_id, require_column, width
 from serving.files.source import POSITIONS, ReadOptions, Source, list_files
 from serving.names import find_column
-from serving.records import Record
+from serving.runtime.records import Record
 from serving.signature import Tensor
 
 # Rows are decoded a few at a time, as one row group may hold gigabytes.
@@ -31,9 +31,10 @@ def read(path: Path, inputs: Sequence[Tensor], options: ReadOptions, scratch: Pa
     depths = {field.name: nested.depth(field.type) for field in schema if field.name != id_name}
     if _is_long(depths, inputs, options):
         return _read_long(parts, inputs, options, scratch)
-    features = choose_features(
-        inputs, schema.names, {n: d for n, d in depths.items() if d} or depths, options
-    )
+    candidates = {name: depth for name, depth in depths.items() if depth} or depths
+    if inputs[0].is_text:
+        candidates = {name: d for name, d in depths.items() if nested.holds_text(schema.field(name).type)}
+    features = choose_features(inputs, schema.names, candidates, options)
     id_field = POSITIONS if id_name is None else pa.field(id_name, schema.field(id_name).type)
     wanted = [*filter(None, [id_name]), *(name for names in features for name in names)]
 
@@ -41,7 +42,10 @@ def read(path: Path, inputs: Sequence[Tensor], options: ReadOptions, scratch: Pa
         for part, before in zip(parts, accumulate([0, *(part.rows for part in parts)]), strict=False):
             for rows, batch in part.batches(wanted, BATCH_SEQUENCES):
                 ids = labels.to_values(batch[id_name].cast(id_field.type)) if id_name else None
-                columns = [zip(*(nested.to_rows(batch[n]) for n in names), strict=True) for names in features]
+                columns = [
+                    zip(*(nested.to_rows(batch[name], tensor.allow_missing) for name in names), strict=True)
+                    for tensor, names in zip(inputs, features, strict=True)
+                ]
                 for index, (row, *values) in enumerate(zip(rows, *columns, strict=True)):
                     record = Record(
                         (), before + row if ids is None else ids[index], f"{part.name}, row {row + 1}"

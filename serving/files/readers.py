@@ -14,7 +14,7 @@ import pyarrow as pa
 from serving.errors import ServingError
 from serving.files import windows
 from serving.files.source import ReadOptions, Source
-from serving.records import Record
+from serving.runtime.records import Record
 from serving.signature import Tensor
 
 _TEXT = {

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
-from serving.engine import Engine
 from serving.errors import ServingError
-from serving.model import Model
-from serving.records import Record
+from serving.runtime.engine import Engine
+from serving.runtime.model import Model
+from serving.runtime.records import Record
+from serving.runtime.tasks import Task
 
 CONNECT_SECONDS, WORKER_SECONDS = 10, 120
 
@@ -29,17 +30,17 @@ class Runner:
 
 
 @contextmanager
-def local(engine: Engine) -> Iterator[Runner]:
+def local(engine: Engine, task: Task) -> Iterator[Runner]:
     """Compute in the background, while the caller reads the next shard and writes the last."""
     pool = ThreadPoolExecutor(1)
     try:
-        yield Runner(lambda records: pool.submit(engine.run, records, "one a batch").result, lambda: 2)
+        yield Runner(lambda records: pool.submit(task.run, engine, records).result, lambda: 2)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 @contextmanager
-def cluster(model: Model, address: str) -> Iterator[Runner]:
+def cluster(model: Model, task: Task, address: str) -> Iterator[Runner]:
     """Compute on a cluster. The model and the shards travel with the tasks, so workers need no files."""
     try:
         import distributed
@@ -52,14 +53,16 @@ def cluster(model: Model, address: str) -> Iterator[Runner]:
             f"Cannot reach a Dask scheduler at {address} ({error}). Check the address."
         ) from error
 
+    work = (model.path, model.fingerprint, model.providers, task)
+
     def start(records: Sequence[Record]) -> Callable[[], None]:
         # As an argument of its task, a shard rests on the scheduler and outlives any worker.
         mine = dict(enumerate(records))
         copies = _Whole([Record(record.arrays, key) for key, record in mine.items()])
-        task = client.submit(_compute, model.path, model.fingerprint, content, copies, pure=False)
+        future = client.submit(_compute, _Whole(work), content, copies, pure=False)
 
         def wait() -> None:
-            for copy in task.result().records:
+            for copy in future.result().value:
                 mine[copy.id].outputs, mine[copy.id].fault = copy.outputs, copy.fault
 
         return wait
@@ -81,15 +84,16 @@ def cluster(model: Model, address: str) -> Iterator[Runner]:
 class _Whole:
     """Keeps Dask from searching a shard's thousands of arrays for other tasks."""
 
-    records: Sequence[Record]
+    value: Any
 
 
-def _compute(path: Path, fingerprint: str, content: bytes, shard: _Whole) -> _Whole:
+def _compute(work: _Whole, content: bytes, shard: _Whole) -> _Whole:
     """Run a shard on one thread of a worker, which keeps the latest model loaded."""
-    if (engine := _worker_engines.get(fingerprint)) is None:
+    path, fingerprint, providers, task = work.value
+    if (engine := _worker_engines.get(key := f"{fingerprint} {providers}")) is None:
         _worker_engines.clear()
-        engine = _worker_engines[fingerprint] = Engine(Model(path, threads=1, content=content))
-    done = engine.run([Record(record.arrays, record.id) for record in shard.records], "one a batch")
+        engine = _worker_engines[key] = Engine(Model(path, 1, providers, content))
+    task.run(engine, done := [Record(record.arrays, record.id) for record in shard.value])
     for record in done:
         record.arrays = ()
     return _Whole(done)

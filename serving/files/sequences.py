@@ -13,7 +13,7 @@ from serving.files import labels, windows
 from serving.files.source import ReadOptions
 from serving.files.times import Reading, disagreement
 from serving.files.windows import Fault, Steps
-from serving.records import Record
+from serving.runtime.records import Record
 from serving.signature import Tensor
 
 
@@ -46,7 +46,8 @@ class Gatherer:
     """Makes records of sorted batches.
 
     A batch has the columns `sequence`, `id`, `row`, `fault`, the time as it is written (`label`), the time by
-    each reading (`time`, `time_1`, ...), and the bytes of each input's values (`input_0`, ...).
+    each reading (`time`, `time_1`, ...), and the bytes of each input's values (`input_0`, ...). An input
+    of text has a column for each of its own (`input_0_0`, ...).
     """
 
     feeds: Sequence[Feed]
@@ -74,7 +75,7 @@ class Gatherer:
     ) -> Iterator[tuple[Any, Steps]]:
         """Yield the rows from `first` to `stop`, cut where the id changes, each with its sequence and id."""
         sequences, rows = batch["sequence"].to_numpy(), batch["row"].to_numpy()
-        values = [_values(batch[f"input_{index}"], feed) for index, feed in enumerate(self.feeds)]
+        values = [_values(batch, f"input_{index}", feed) for index, feed in enumerate(self.feeds)]
         faults = self._faults(batch, values)
         starts = np.flatnonzero(np.diff(sequences[first:stop], prepend=-1)) + first
         ids = labels.to_values(labels.from_storage(batch["id"].take(starts), self.id_type))
@@ -129,7 +130,7 @@ class Gatherer:
         for feed, block in zip(self.feeds, values, strict=True):
             if not feed.has_steps:
                 changes = (
-                    (block[:-1] != block[1:])
+                    ((block[:-1] != block[1:]) & ((block[:-1] == block[:-1]) | (block[1:] == block[1:])))
                     .reshape(len(paired), block[0].size // len(feed.columns), len(feed.columns))
                     .any(1)
                 )
@@ -140,8 +141,11 @@ class Gatherer:
         return faults
 
 
-def _values(column: pa.Array, feed: Feed) -> np.ndarray:
-    size = column.type.byte_width
+def _values(batch: pa.RecordBatch, name: str, feed: Feed) -> np.ndarray:
+    if feed.tensor.is_text:
+        texts = [batch[f"{name}_{position}"].to_numpy(False) for position in range(len(feed.columns))]
+        return np.stack(texts, -1).reshape(len(batch), *feed.shape)
+    column, size = batch[name], batch[name].type.byte_width
     content = column.buffers()[1][column.offset * size :][: len(column) * size]
     return np.frombuffer(content, feed.dtype).reshape(len(column), *feed.shape)
 

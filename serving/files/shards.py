@@ -1,20 +1,25 @@
 """Fits an input's records to the model, and cuts them into shards of bounded size."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 import xxhash
 
-from serving import batching
 from serving.errors import RecordError
-from serving.records import Record, check_clocks, check_shape, check_values
-from serving.signature import Signature
+from serving.runtime import batching
+from serving.runtime.engine import Engine
+from serving.runtime.records import Record, check_clocks, check_shape, check_values
+from serving.signature import Tensor
 
 # The values that a shard takes in and gives out, together.
 SHARD_VALUES = 2**23
 SHARD_RECORDS = 8192
+ENCODED_RECORDS = 128  # whose text is encoded together
+
+Shapes = tuple[tuple[int, ...], ...]
 
 
 @dataclass
@@ -43,36 +48,50 @@ class Shard:
         self.digest = digest.hexdigest()
 
 
-def cut(signature: Signature, records: Iterable[Record], max_records: int, strict: bool) -> Iterator[Shard]:
-    """Give each record the model's types, or a fault, and group them. If `strict`, stop after a fault.
-
-    Values that already have the model's type are left for the engine to check, on all its threads.
-    """
-    inputs, sizes = signature.inputs, batching.Sizes(signature)
-    dtypes = [np.dtype(tensor.dtype) for tensor in inputs]
-    shard, size = Shard(), 0
-    fitting: dict[tuple[tuple[int, ...], ...], int] = {}  # shapes that have passed, and their sizes
-    for record in records:
+def cut(engine: Engine, records: Iterable[Record], max_records: int, strict: bool) -> Iterator[Shard]:
+    """Give each record what the graph takes, or a fault, and group them. If `strict`, stop after a fault."""
+    sizes, shard, size = batching.Sizes(engine.signature), Shard(), 0
+    known: dict[Shapes, int] = {}
+    fitted = _fitted(engine.signature.inputs, records)
+    for record in _encoded(engine, fitted) if engine.signature.feeds != engine.signature.inputs else fitted:
         shard.records.append(record)
         if record.fault is None:
-            try:
-                if (shapes := tuple([array.shape for array in record.arrays])) not in fitting:
-                    for tensor, shape in zip(inputs, shapes, strict=True):
-                        check_shape(tensor, shape)
-                    check_clocks(inputs, record.arrays)
-                    fitting[shapes] = sizes.total(record.arrays)
-                if [array.dtype for array in record.arrays] != dtypes:
-                    record.arrays = list(map(check_values, inputs, record.arrays))
-                shard.fed.append(record)
-                size += fitting[shapes]
-            except RecordError as error:
-                record.arrays, record.fault = (), error.cause
-        if strict and record.fault:
+            if (shapes := tuple([array.shape for array in record.arrays])) not in known:
+                known[shapes] = sizes.total(record.arrays)
+            shard.fed.append(record)
+            size += known[shapes]
+        elif strict:
             break
         if size >= SHARD_VALUES or len(shard.records) >= max_records:
             yield shard
             shard, size = Shard(), 0
-            if len(fitting) > SHARD_RECORDS:
-                fitting.clear()
+            if len(known) > SHARD_RECORDS:
+                known.clear()
     if shard.records:
         yield shard
+
+
+def _fitted(inputs: Sequence[Tensor], records: Iterable[Record]) -> Iterator[Record]:
+    """Numbers that already have the model's type are left for the engine to check, on all its threads."""
+    dtypes = [np.dtype(tensor.dtype) for tensor in inputs if not tensor.is_text]
+    passed: set[Shapes] = set()
+    for record in records:
+        if record.fault is None:
+            try:
+                if (shapes := tuple([array.shape for array in record.arrays])) not in passed:
+                    for tensor, shape in zip(inputs, shapes, strict=True):
+                        check_shape(tensor, shape)
+                    check_clocks(inputs, record.arrays)
+                    passed = {shapes} if len(passed) > SHARD_RECORDS else passed
+                    passed.add(shapes)
+                if [array.dtype for array in record.arrays] != dtypes:
+                    record.arrays = list(map(check_values, inputs, record.arrays))
+            except RecordError as error:
+                record.arrays, record.fault = (), error.cause
+        yield record
+
+
+def _encoded(engine: Engine, records: Iterator[Record]) -> Iterator[Record]:
+    while group := list(islice(records, ENCODED_RECORDS)):
+        engine.encode([record for record in group if record.fault is None])
+        yield from group

@@ -7,8 +7,8 @@ from typing import Literal
 
 import pyarrow as pa
 
-from serving.errors import ServingError
-from serving.records import Record
+from serving.errors import ServingError, check_count
+from serving.runtime.records import Record
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,7 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         for name, value in (("window", self.window), ("stride", self.stride)):
-            if value is not None and (not hasattr(value, "__index__") or value < 1):
-                raise ServingError(f"{name} must be a whole number of 1 or more, not {value!r}.")
+            check_count(name, 1 if value is None else value)
         if self.stride and not self.window:
             raise ServingError("--stride is the distance between windows. Give --window too.")
 

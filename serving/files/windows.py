@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from serving.errors import ServingError
 from serving.files.source import ReadOptions, Source
-from serving.records import Arrays, Record
+from serving.runtime.records import Arrays, Record
 from serving.signature import Tensor
 
 

@@ -82,7 +82,10 @@ def _csv(path: Path, schema: pa.Schema, outputs: Sequence[Tensor], spreadsheet: 
             while nested.depth(result.type):
                 result = result.flatten()
             block = result.to_numpy(False).reshape(-1, math.prod(shape))
-            columns += [pa.array(values) for values in (block[owners] if tensor.clock is None else block).T]
+            own = (block[owners] if tensor.clock is None else block).T
+            columns += [
+                _as_text(pa.array(v, pa.string()), False) if tensor.is_text else pa.array(v) for v in own
+            ]
             names += ["_".join([name, *map(str, index)]) for index in np.ndindex(*shape)]
         return pa.table(columns, _as_text(pa.array(names), False).to_pylist())
 

@@ -2,18 +2,18 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from numbers import Integral
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 from numpy.typing import ArrayLike
 
 from serving.cores import usable_cores
-from serving.errors import ModelError, ServingError
+from serving.errors import ServingError, check_count
 from serving.flow.extras import library
 from serving.flow.frames import Frame, to_rgb
 from serving.flow.signature import CELL, FlowSignature, check_sizes
+from serving.runtime import session
+from serving.runtime.session import Providers
 
 
 class FlowEstimator:
@@ -22,23 +22,21 @@ class FlowEstimator:
     Args:
         path: The .onnx file.
         threads: The cores to use. By default, all.
+        providers: As for `Predictor`.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, threads: int | None = None) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = usable_cores() if threads is None else _count("threads", threads)
-        options.log_severity_level = 4
-        options.enable_mem_pattern = False  # it would reserve all the working memory a second time
-        try:
+    def __init__(
+        self, path: str | os.PathLike[str], *, threads: int | None = None, providers: Providers | None = None
+    ) -> None:
+        check_count("threads", threads := usable_cores() if threads is None else threads)
+        providers = session.check_providers(providers)
+        with session.loading(path):
             content = Path(path).read_bytes()
-            self._session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-        except Exception as error:  # onnxruntime's errors share no narrower base
-            cause = error.strerror if isinstance(error, OSError) else "it is damaged or not an ONNX file"
-            raise ModelError(f"Cannot load {path}: {cause}. Give a RAFT exported as .onnx.") from error
-        try:
-            self.signature = FlowSignature.from_metadata(self._session.get_modelmeta().custom_metadata_map)
-        except ValueError as error:
-            raise ModelError(f"Cannot load {path}: {error}") from error
+            self.signature = FlowSignature.from_metadata(session.read_metadata(content))
+            # A memory pattern would reserve all the working memory a second time.
+            self._session = session.open_session(
+                content, Path(path), threads, providers, enable_mem_pattern=False
+            )
 
     def estimate(
         self,
@@ -88,7 +86,7 @@ class FlowEstimator:
             first = second.copy()  # a camera may reuse its buffer
 
     def _settings(self, iterations: int | None) -> dict[str, np.ndarray]:
-        count = self.signature.iterations if iterations is None else _count("iterations", iterations)
+        check_count("iterations", count := self.signature.iterations if iterations is None else iterations)
         return {"iterations": np.array(count, np.int64)}
 
     def _run(
@@ -105,12 +103,6 @@ class FlowEstimator:
                 )
             feed["initial_flow"] = start[None]
         return self._session.run(["flow", "coarse_flow", "features2"], feed)
-
-
-def _count(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise ServingError(f"{name} must be a whole number of 1 or more, not {value!r}.")
-    return int(value)
 
 
 def carry_forward(flow: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
-from serving.errors import ServingError
+from serving.errors import ServingError, newer_format
 from serving.signature import FLOW_METADATA_KEY as METADATA_KEY
 
 FORMAT = 1
@@ -44,7 +44,7 @@ class FlowSignature:
                 return cls(fields["size"], int(fields["iterations"]))
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"it is a damaged RAFT export ({error!r}). {remedy}") from error
-        raise ValueError(f"its format, {fields['format']}, is newer than {FORMAT}. Upgrade keras-gated.")
+        raise newer_format("it", fields["format"], FORMAT)
 
 
 def check_sizes(first: Sequence[int], second: Sequence[int]) -> None:

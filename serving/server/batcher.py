@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-from serving.records import Record, raise_first_fault
+from serving.runtime.records import Record, raise_first_fault
 from serving.server.served import Served
 
 # The values that a thread takes on in one turn, so that a small request never waits long for a large one.

@@ -6,8 +6,8 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from serving.carry import Carry
-from serving.records import Record
+from serving.runtime.carry import Carry
+from serving.runtime.records import Record
 from serving.server.limits import Limits, Refusal
 from serving.server.protocol import Request
 from serving.server.served import Served

@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 
 from serving import jsonio
-from serving.records import as_array
+from serving.runtime.records import as_array
 from serving.server.limits import Refusal
 from serving.signature import Tensor
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from serving.batching import Sizes
-from serving.engine import Engine
 from serving.errors import RecordError
-from serving.model import Model
-from serving.records import Record, check_record, describe_shape
+from serving.runtime.batching import Sizes
+from serving.runtime.engine import Engine
+from serving.runtime.model import Model
+from serving.runtime.records import Record, check_record, describe_shape
 from serving.server import protocol
 from serving.server.limits import Limits, Refusal
 from serving.signature import resized

@@ -13,7 +13,7 @@ from keras import layers, ops
 
 import keras_gated as kg
 import serving
-from keras_gated.export import native
+from keras_gated.export.onnx import native
 from tests.registry import alone, assert_close, normal, ragged, randomized
 
 

@@ -9,7 +9,8 @@ from tensorflow.python.eager import context
 
 import keras_gated as kg
 import serving
-from keras_gated.export import native, verify
+from keras_gated.export import verify
+from keras_gated.export.onnx import native
 from tests.registry import normal, randomized
 
 

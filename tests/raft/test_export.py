@@ -1,16 +1,21 @@
 import keras
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import keras_gated as kg
-from keras_gated.export import convolutions
-from keras_gated.export.operators import OPSET, load_session
+from keras_gated.export.onnx import convolutions, raft
+from keras_gated.export.onnx.convert import OPSET
 from keras_gated.probes import MismatchError
-from keras_gated.raft import correlation, moving_textures, onnx_file
+from keras_gated.raft import correlation, moving_textures
+
+
+def load_session(proto):
+    return onnxruntime.InferenceSession(proto.SerializeToString())
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +45,11 @@ def test_frames_too_large_to_store_their_correlations_give_the_same_flow(small, 
     assert np.linalg.norm(difference, axis=-1).mean() < 1e-3
 
 
+def test_a_plain_session_is_silent(small_export, capfd):
+    onnxruntime.InferenceSession(small_export.path)
+    assert capfd.readouterr().err == ""
+
+
 def test_the_graph_itself_refuses_frames_of_different_sizes(session):
     with pytest.raises(Exception, match="mismatched dimensions"):
         run(session, [np.zeros((1, 64, width, 3), "f") for width in (70, 71)])
@@ -61,7 +71,7 @@ def test_large_is_exported(large, tmp_path):
 
 
 def test_a_wrong_conversion_leaves_the_old_file(large, small_export, tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_file, "_convert", lambda _: onnx.load(small_export.path))
+    monkeypatch.setattr(raft, "_convert", lambda _: onnx.load(small_export.path))
     (tmp_path / "raft.onnx").write_bytes(old := small_export.path.read_bytes())
     with pytest.raises(MismatchError):
         kg.export_onnx(large, tmp_path / "raft.onnx")
@@ -91,7 +101,7 @@ def test_saved_model(small, session, tmp_path):
 def test_a_folder_of_other_files_is_not_replaced(small, tmp_path):
     (tmp_path / "notes.txt").touch()
     with pytest.raises(ValueError, match="Choose a new folder"):
-        small.write_saved_model(tmp_path)
+        kg.export_saved_model(small, tmp_path)
 
 
 @settings(max_examples=20)

@@ -1,6 +1,5 @@
 """Features are matched by name, wherever they come from, and an order is never assumed."""
 
-import json
 import shlex
 from pathlib import Path
 
@@ -11,7 +10,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from serving import Predictor, RecordError, ServingError, cli
-from serving.signature import METADATA_KEY
 from tests.serving import models
 from tests.serving.models import assert_close, sequences
 from tests.serving.tables import expected, long_rows, read_rows, run, write_csv, write_jsonl
@@ -97,13 +95,6 @@ def test_a_nameless_export_does_not_guess_the_order_of_a_dataframe(nameless):
     with pytest.raises(ServingError, match="Put it in a list"):
         predictor.predict(pd.DataFrame(x, columns=list("abc")))
     assert_close(predictor.predict([pd.DataFrame(x)]), [nameless.reference(x)])
-
-
-def test_only_an_export_with_names_needs_the_newer_format(classifier, nameless):
-    stored = [
-        json.loads(Predictor(e.path).signature.to_metadata()[METADATA_KEY]) for e in (nameless, classifier)
-    ]
-    assert [(s["format"], "features" in s["inputs"][0]) for s in stored] == [(1, False), (2, True)]
 
 
 def test_a_stored_export_of_format_2(classifier, tmp_path):

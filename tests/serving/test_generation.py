@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serving import ModelError, Predictor, ServingError
-from serving.sampling import Sampler, row_seeds
+from serving.runtime.decoding.sampling import Sampler, row_seeds
 from tests.serving import models
 from tests.serving.models import UNITS, VOCABULARY, WIDTH, assert_close, sequences
 

@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serving import ModelError, Predictor, RecordError, ServingError, batching
-from serving.records import Record
+from serving import ModelError, Predictor, RecordError, ServingError
+from serving.runtime import batching
+from serving.runtime.records import Record
 from serving.signature import METADATA_KEY, Signature, Tensor
 from tests.serving import models
 from tests.serving.models import UNITS, WIDTH, assert_close, sequences

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import serving
-from serving import beams, ctc
+from serving.runtime.decoding import beams, ctc
 
 
 def softmax(scores):

@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from serving import RecordError
-from serving.records import Record
+from serving.runtime.records import Record
 from serving.server.batcher import Batcher
 from serving.server.served import Served
 from tests.serving.models import UNITS, WIDTH, assert_close, sequences

@@ -1,0 +1,53 @@
+"""The loop over time without TensorFlow's lists, which LiteRT has only at a fixed batch size."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from keras_gated.loop.interface import Result, Run
+from keras_gated.loop.plain import Advance
+from keras_gated.tensors import Tensors, dimensions, swap
+
+
+def repeat(advance: Advance, state: Tensors, sequences: Tensors, run: Run) -> Result:
+    """A `Repeat` in built-in operators.
+
+    Each turn of a LiteRT loop copies all that the loop carries. So the steps are taken in blocks of about
+    the square root of their number: the inner loop carries one block, and the outer one turns seldom.
+    """
+    steps = tf.shape(sequences[0])[0]
+    size = tf.cast(tf.sqrt(tf.cast(steps, tf.float32)), tf.int32) * 2 + 1
+
+    def collect(count: tf.Tensor, turn: Any, first: Tensors) -> tuple[Tensors, list[tf.Tensor]]:
+        """Call `turn(index, state)` so many times, and join the steps that it gives."""
+
+        def body(index: tf.Tensor, old: Tensors, joined: list[tf.Tensor]) -> Any:
+            new, outputs = turn(index, old)
+            new = [tf.ensure_shape(after, before.shape) for after, before in zip(new, old, strict=True)]
+            return index + 1, new, [tf.concat(pair, 0) for pair in zip(joined, outputs, strict=True)]
+
+        dummy = [first[0][None]] * run.sequences  # the converter takes an empty axis for one of size 1
+        shapes = ([s.shape for s in first], [tf.TensorShape([None, *first[0].shape])] * run.sequences)
+        start = (tf.constant(0), list(first), dummy)
+        _, last, joined = tf.while_loop(
+            lambda index, *_: index < count, body, start, (tf.TensorShape([]), *shapes)
+        )
+        return last, [own[1:] for own in joined]
+
+    def block(number: tf.Tensor, before: Tensors) -> Any:
+        places = tf.range(number * size, tf.minimum((number + 1) * size, steps))
+        parts = [tf.gather(x, steps - 1 - places if run.reverse else places) for x in sequences]
+
+        def step(index: tf.Tensor, old: Tensors) -> Any:
+            new = advance(old, [tf.gather(x, index) for x in parts])
+            return new, [new[0][None]] * run.sequences
+
+        return collect(dimensions(places)[0], step, before)
+
+    last, outputs = collect((steps + size - 1) // size, block, state)
+    if not run.sequences:
+        return Result(None, last)
+    shape = run.recurrence.inputs[0].shape[:2] + state[0].shape[1:]
+    return Result(
+        tf.ensure_shape(swap(tf.reverse(outputs[0], [0]) if run.reverse else outputs[0]), shape), last
+    )

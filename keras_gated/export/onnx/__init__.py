@@ -1,0 +1,1 @@
+"""Lowers a traced model to ONNX."""

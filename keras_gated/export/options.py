@@ -1,0 +1,79 @@
+"""What a user may ask of an export, and the names that it puts in a signature."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from keras_gated import arguments
+from serving.runtime.records import describe_shape
+from serving.signature import Signature, Tensor
+
+Names = Iterable[str] | Mapping[str, Iterable[str]] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """See `export_onnx`."""
+
+    streaming: bool | None = None
+    example: Any = None
+    features: Names = None
+    classes: Names = None
+    allow_missing: bool = False
+    weights: str = "float32"
+    lengths: bool = False
+
+    def __post_init__(self) -> None:
+        arguments.choice("weights", self.weights, ("float32", "float16", "int8"))
+        arguments.flag("allow_missing", self.allow_missing)
+
+
+def with_names(signature: Signature, options: Options, known: Mapping[int, Sequence[str]]) -> Signature:
+    """Name the classes, and the features as given or else as `known` from training, by input position."""
+    features = _by_tensor("features", "input", options.features, signature.inputs)
+    classes = _by_tensor("classes", "output", options.classes, signature.outputs)
+    inputs = [
+        _with_features(t, features.get(t.name, known.get(i, ()))) for i, t in enumerate(signature.inputs)
+    ]
+    outputs = [_with_classes(t, classes[t.name]) if t.name in classes else t for t in signature.outputs]
+    return dataclasses.replace(signature, inputs=tuple(inputs), outputs=tuple(outputs))
+
+
+def _by_tensor(option: str, kind: str, given: Names, tensors: Sequence[Tensor]) -> dict[str, Sequence[str]]:
+    known = [tensor.name for tensor in tensors]
+    if given is not None and not isinstance(given, Mapping):
+        if len(known) > 1:
+            raise ValueError(f"The model has the {kind}s {known}, so `{option}` must be a dict by {kind}.")
+        given = {known[0]: given}
+    found: dict[str, Sequence[str]] = {}
+    for key, own in (given or {}).items():
+        if key not in known:
+            raise ValueError(f"`{option}` names the {kind} {key!r}, but the model's {kind}s are {known}.")
+        names = tuple(own)
+        is_blank = option == "features" and not all(str(name).strip() for name in names)
+        if isinstance(own, str) or is_blank or not all(isinstance(name, str) for name in names):
+            raise ValueError(f"`{option}` must be a list of names. Received: {own!r:.200}")
+        if len(set(names)) < len(names):
+            raise ValueError(f"`{option}` has a name twice. Received: {list(names)!r:.200}")
+        found[key] = list(map(str, names))
+    return found
+
+
+def _with_features(tensor: Tensor, names: Sequence[str]) -> Tensor:
+    is_one_a_step = len(names) == 1 and len(tensor.shape) <= 1
+    if names and not is_one_a_step and tensor.shape[-1:] != (len(names),):
+        raise ValueError(
+            f"`features` has {len(names)} names, but input {tensor.name!r} takes {describe_shape(tensor)}. "
+            "Give one for each value on its last axis."
+        )
+    return dataclasses.replace(tensor, features=tuple(names))
+
+
+def _with_classes(tensor: Tensor, names: Sequence[str]) -> Tensor:
+    size = tensor.shape[-1] if tensor.shape and "float" in tensor.dtype else None
+    if size is None or len(names) != max(size, 2):
+        raise ValueError(
+            f"`classes` has {len(names)} names, but output {tensor.name!r} is {tensor.dtype} "
+            f"{describe_shape(tensor)}. Give one for each score on its last axis, or two for a single score."
+        )
+    return dataclasses.replace(tensor, classes=tuple(names))

@@ -1,0 +1,42 @@
+"""`TimeDistributed` as it was before Keras 3.16."""
+
+import inspect
+from typing import Any
+
+import keras
+
+from keras_gated.layers.rnn import step_mask
+from keras_gated.tensors import Tensor, merge_steps, split_steps
+
+
+def each_step(
+    wrapper: Any, inputs: Tensor, training: Any = None, mask: Any = None, choose: Any = None
+) -> Tensor:
+    """Call a wrapper's layer once for all steps, or for those that `choose` takes and leaves along one axis.
+
+    Where the number of steps is unknown, Keras 3.16's own call returns as many steps as there are rows.
+    """
+    chosen, takes = choose or merge_steps, inspect.signature(wrapper.layer.call).parameters
+    options = {"training": training, "mask": None if mask is None else chosen(mask)}
+    y = wrapper.layer.call(
+        chosen(inputs), **{k: v for k, v in options.items() if k in takes and v is not None}
+    )
+    return y if choose else split_steps(y, inputs)
+
+
+@keras.saving.register_keras_serializable("keras_gated")
+class TimeDistributed(keras.layers.TimeDistributed):
+    """Passes the mask on. `load_model` gives it to older models."""
+
+    def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
+        super().__init__(layer, **kwargs)
+        self.supports_masking = True
+
+    def call(self, inputs: Tensor, training: Any = None, mask: Any = None) -> Tensor:
+        return each_step(self, inputs, training, mask)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return step_mask(previous_mask)
+
+
+WRAPPERS = (keras.layers.TimeDistributed, TimeDistributed)

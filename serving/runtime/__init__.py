@@ -1,0 +1,1 @@
+"""Runs records through an exported model: checks, batches, sessions, streams and decoding."""

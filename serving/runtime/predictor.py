@@ -1,0 +1,175 @@
+"""The way into an exported model from Python."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from serving.errors import RecordError, ServingError, check_count
+from serving.runtime.decoding import classes, ctc, generation
+from serving.runtime.decoding.rollout import Rollout
+from serving.runtime.engine import Engine
+from serving.runtime.model import Model
+from serving.runtime.records import raise_first_fault
+from serving.runtime.session import Providers
+from serving.runtime.streams import Stream, push_many
+
+
+class Predictor:
+    """Runs an exported model. Each record's result is the Keras model's result on that record alone.
+
+    Args:
+        path: An ONNX file written by `keras_gated.export_onnx`.
+        threads: How many cores to use. By default, all that the process may.
+        providers: onnxruntime's execution providers, in order of preference, as it takes them. One that
+            is missing or does not start is an error. By default, the CPU's.
+
+    Attributes:
+        signature: The model's inputs, outputs and states.
+
+    Raises:
+        ModelError: The file is missing, damaged, or not such an export.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, threads: int | None = None, providers: Providers | None = None
+    ) -> None:
+        self._engine = Engine(Model(path, threads, providers))
+        self.signature = self._engine.signature
+
+    def predict(self, sequences: Any) -> list[Any]:
+        """Return one result for each record, in order.
+
+        Args:
+            sequences: An iterable of records of any lengths, or a batch array. A record has no batch
+                axis. For a model with several inputs it is a tuple in input order or a dict by input
+                name; a dict that holds a list or batch for each input works too. A DataFrame
+                with a row a step, or a dict of columns, is matched to the export's features by name.
+                For an input of text, a record is a string.
+
+        Returns:
+            For each record an array, or a list or dict of them if the Keras model returns one. Outputs
+            with a time axis have the record's own length, after any strides. A streaming export starts each
+            record afresh.
+
+        Raises:
+            RecordError: A record does not fit the model. The error has its index and the cause.
+            MemoryError: The machine ran out of memory.
+        """
+        engine = self._engine
+        if type(sequences) is list and len(sequences) == 1:
+            try:
+                return [engine.result(engine.run_one(engine.arrays(sequences[0]))[0])]
+            except RecordError as error:
+                raise RecordError(error.cause, 0) from None
+        if ran := engine.run_block(sequences):
+            return ran[0]
+        return engine.results(engine.run(engine.records(sequences)))
+
+    def classify(self, records: Any, *, output: str | None = None) -> list[Any]:
+        """Return the name of each record's likeliest class, or if the output has steps, a list of names.
+
+        Args:
+            records: As for `predict`.
+            output: The name of the output to use, if several were exported with `classes`.
+        """
+        engine, tensor = self._engine, classes.choose_output(self.signature, output)
+        ran, index = engine.run(engine.records(records)), self.signature.outputs.index(tensor)
+        raise_first_fault(ran)
+        names: list[Any] = []
+        try:
+            names.extend(classes.labels(tensor, record.outputs[index]).tolist() for record in ran)
+        except RecordError as error:
+            raise RecordError(error.cause, len(names)) from None
+        return names
+
+    def decode_ctc(
+        self, records: Any, beam_size: int = 1, blank: int = 0, *, output: str | None = None
+    ) -> list[np.ndarray]:
+        """Return each record's labels as an int64 array, from a model that was trained with CTC.
+
+        Args:
+            records: As for `predict`.
+            beam_size: 1 takes the likeliest class at each step. More searches for the likeliest labelling.
+            blank: The class that stands for no label. -1 is the last.
+            output: The name of the output with the scores, if that is not plain.
+        """
+        engine, tensor = self._engine, self._engine.choose_output(output)
+        check_count("beam_size", beam_size)
+        blank, index = ctc.check_blank(tensor, blank), self.signature.outputs.index(tensor)
+        ran = engine.run(engine.records(records))
+        raise_first_fault(ran)
+        return ctc.decode([record.outputs[index] for record in ran], beam_size, blank)
+
+    def stream(self, state: Any = None) -> Stream:
+        """Start a live sequence on a streaming export, from its initial state or from `state`."""
+        stream = Stream(self._engine)
+        if state is not None:
+            stream.state = state
+        return stream
+
+    def push(self, streams: Sequence[Stream], chunks: Any) -> list[Any]:
+        """Advance many streams in one batched call, and return each one's result.
+
+        `chunks` holds a chunk of any length for each stream, in any form that `predict` takes. Streams
+        that are not listed keep their state. If a chunk is bad, no stream advances.
+        """
+        return push_many(self._engine, streams, chunks)
+
+    def generate(
+        self,
+        prompts: Any,
+        max_tokens: int,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        stop_token: int | None = None,
+        seed: int | Sequence[int] | None = None,
+        states: Sequence[Any] | None = None,
+        output: str | None = None,
+        beam_size: int = 1,
+        length_penalty: float = 0.0,
+    ) -> list[np.ndarray]:
+        """Continue prompts of any lengths with a streaming export that scores the next token.
+
+        Args:
+            prompts: Records, as for `predict`, of at least one token each.
+            max_tokens: The most tokens to add to a prompt.
+            temperature: 0 takes the likeliest token; more samples more freely. By default 0, or 1 if
+                `top_k` or `seed` is given.
+            top_k: Sample among this many of the likeliest tokens only.
+            stop_token: Ends a continuation, and is left out of it.
+            seed: Makes sampling repeatable: one number for the call, or one for each prompt.
+            states: A state for each prompt to start from, such as an encoder's result: whatever
+                `Stream.state` can be set to, or a Stream, which is left as it is.
+            output: The name of the output with the scores, if that is not plain.
+            beam_size: Above 1, search with so many beams for the continuation with the highest total
+                log-probability. It cannot be combined with sampling.
+            length_penalty: The search divides that total by the length to this power, so that it does not
+                favour short continuations. The stop token counts.
+
+        Returns:
+            For each prompt, the new tokens as an int64 array.
+        """
+        if temperature is None:
+            temperature = 0.0 if top_k is None and seed is None else 1.0
+        check_count("beam_size", beam_size)
+        if not 0 <= length_penalty < math.inf:
+            raise ServingError(f"length_penalty must be 0 or more, not {length_penalty}.")
+        if beam_size > 1 and temperature:
+            raise ServingError("Beam search does not sample. Leave out temperature, top_k and seed.")
+        rollout = Rollout(self._engine, prompts, states, output)
+        if beam_size > 1:
+            return generation.search(rollout, max_tokens, beam_size, stop_token, length_penalty)
+        return generation.generate(rollout, max_tokens, temperature, top_k, stop_token, seed)
+
+    def forecast(
+        self, histories: Any, steps: int, *, states: Sequence[Any] | None = None, output: str | None = None
+    ) -> list[np.ndarray]:
+        """Return the next `steps` steps of each history, from a streaming export that predicts one step.
+
+        Each prediction becomes the next input. `states` and `output` are as for `generate`.
+        """
+        return generation.forecast(Rollout(self._engine, histories, states, output), steps)

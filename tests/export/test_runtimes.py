@@ -1,0 +1,62 @@
+"""Every layer in OpenVINO and in LiteRT."""
+
+import keras
+import numpy as np
+import pytest
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter
+
+import keras_gated as kg
+from tests.registry import LAYERS, MASK, alone, assert_close, normal, randomized
+
+every_layer = pytest.mark.parametrize("entry", LAYERS.values(), ids=LAYERS)
+
+
+def masked(entry, **options):
+    """The layer behind `Masking`, and a batch that is masked at either end, in gaps and throughout."""
+    x = normal(4, 7, *entry.step)
+    x[~MASK] = 0
+    return entry.model(keras.layers.Masking(), **options), x
+
+
+@every_layer
+def test_openvino(entry, tmp_path, request):
+    if entry is LAYERS["lstm_native_options"]:
+        request.applymarker(
+            pytest.mark.xfail(reason="OpenVINO ignores the LSTM operator's peepholes", strict=True)
+        )
+    openvino = pytest.importorskip("openvino", reason="`make test` installs it")
+    model, x = masked(entry, return_sequences=True)
+    path = kg.export_onnx(model, tmp_path / "model.onnx").path
+    # On processors that have bfloat16, OpenVINO uses that unless told otherwise.
+    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    for batch in (x, normal(130, 3, *entry.step)):
+        assert_close(compiled(batch)[0][:4], np.stack(alone(model, batch[:4])), 1e-4)
+
+
+@every_layer
+def test_litert(entry, tmp_path):
+    model, x = masked(entry, return_sequences=True)
+    report = kg.export_litert(model, tmp_path / "model.tflite", streaming=entry.streams)
+    codes = schema.ModelT.InitFromPackedBuf(report.path.read_bytes()).operatorCodes
+    assert not any(code.customCode for code in codes)
+    run, signature = Interpreter(str(report.path)).get_signature_runner(), report.signature
+    states = {s.name: np.zeros([4, *(n or 1 for n in s.shape)], s.dtype) for s in signature.states}
+    parts = []
+    for chunk in np.split(x, [1, 4] if entry.streams else [], 1):
+        results = run(**{signature.inputs[0].name: chunk}, **states)
+        states = {s.name: results[s.output] for s in signature.states}
+        parts.append(results[signature.outputs[0].name])
+    assert_close(np.concatenate(parts, 1), np.stack(alone(model, x)), 1e-4)
+
+
+def test_litert_takes_stock_layers_and_replaces_only_its_own(tmp_path):
+    parts = [keras.layers.Embedding(9, 4, mask_zero=True), keras.layers.Bidirectional(keras.layers.LSTM(3))]
+    model = randomized(keras.Sequential([keras.Input((None,), dtype="int32", name="x"), *parts]))
+    for _ in "12":
+        path = kg.export_litert(model, tmp_path / "model.tflite").path
+    x = np.int32([[1, 5, 0], [8, 2, 3]])
+    assert_close(Interpreter(str(path)).get_signature_runner()(x=x)["output"], model(x))
+    (tmp_path / "notes.tflite").write_text("mine")
+    with pytest.raises(ValueError, match="not an earlier LiteRT export"):
+        kg.export_litert(model, tmp_path / "notes.tflite")
