@@ -23,7 +23,7 @@ def onnx_op(
     """Trace a node that the conversion turns into `op_type`. An input of None is left out."""
     description = {"type": op_type, "attributes": attributes, "present": [x is not None for x in inputs]}
     # TensorFlow would try to run a stateless node whose inputs are all constants.
-    is_constant = all(tf.is_symbolic_tensor(x) and x.op.type == "Const" for x in inputs)
+    is_constant = all(x is not None and tf.is_symbolic_tensor(x) and x.op.type == "Const" for x in inputs)
     results = (tf.raw_ops.PyFunc if is_constant else tf.raw_ops.PyFuncStateless)(
         input=[x for x in inputs if x is not None],
         token=PREFIX + json.dumps(description),

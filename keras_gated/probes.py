@@ -114,7 +114,7 @@ def make_input(
 
 def _keys(model: keras.Model, kind: type, unknown: list[Any]) -> list[Any]:
     """Values that the model's lookups of a kind know, and others if they all take those."""
-    lookups = [layer for layer in private.all_layers(model) if isinstance(layer, kind)]
+    lookups: list[Any] = [layer for layer in private.all_layers(model) if isinstance(layer, kind)]
     lookups = [layer for layer in lookups if not layer.invert]
     known = [layer.get_vocabulary(include_special_tokens=False) for layer in lookups]
     closed = [set(own) for own, layer in zip(known, lookups, strict=True) if not layer.num_oov_indices]

@@ -18,7 +18,10 @@ class LiteRtFile:
     """A `Format`."""
 
     name: ClassVar[str] = "LiteRT"
-    require = staticmethod(destination.litert_file)
+
+    @staticmethod
+    def require(path: Path) -> None:
+        destination.litert_file(path)
 
     def __init__(self, traced: Traced) -> None:
         self.traced = traced

@@ -55,6 +55,7 @@ class Lowering:
         twins: Our layers to run in place of stock ones, by the stock layer's id.
         text: If the graph takes ids in place of text, and has no tables, how.
         rnn_operator: Whether ONNX's RNN operator may be used. Its tanh loses the digits of values near 0.
+        has_lengths: Whether the rows' lengths are an input of the file.
     """
 
     target: Literal["ONNX", "SavedModel", "LiteRT"]
@@ -63,6 +64,7 @@ class Lowering:
     twins: dict[int, Any] = field(default_factory=dict)
     text: TextInputs | None = None
     rnn_operator: bool = True
+    has_lengths: bool = False
 
 
 class ExportedCall(PaddedCall):
@@ -187,7 +189,10 @@ class ExportedCall(PaddedCall):
             return [self._loop(part.bind(x, state, valid)) for part, state, _ in each]
 
         def operator() -> list[Result]:
-            return native.loops([part.bind(x, state, mask, from_zero=z) for part, state, z in each], lengths)
+            # Lengths that another runtime may be given become a mask, which `native` takes forwards.
+            as_mask = self.lowering.has_lengths and any(part.go_backwards for part in parts)
+            valid, own = (without_padding(mask, lengths, x), None) if as_mask else (mask, lengths)
+            return native.loops([part.bind(x, state, valid, from_zero=z) for part, state, z in each], own)
 
         if len(parts) > 1 and not native.can_pair(*parts):
             return [self._run(f"{name}/{p.name}", [p], x, [s], [z], mask, lengths)[0] for p, s, z in each]

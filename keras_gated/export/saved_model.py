@@ -20,7 +20,10 @@ class SavedModel:
     """A `Format`."""
 
     name: ClassVar[str] = "SavedModel"
-    require = staticmethod(destination.saved_model)
+
+    @staticmethod
+    def require(path: Path) -> None:
+        destination.saved_model(path)
 
     def __init__(self, traced: Any) -> None:
         self.traced = traced

@@ -39,7 +39,7 @@ class Traced:
     def __init__(self, model: keras.Model, options: Options, target: Any, rnn_operator: bool = True) -> None:
         self.model, self.options, self.streaming = model, options, _is_streaming(model, options.streaming)
         self.input_structure = structure = probes.input_specs(model, options.example)
-        self.lowering = Lowering(target, structure, rnn_operator=rnn_operator)
+        self.lowering = Lowering(target, structure, rnn_operator=rnn_operator, has_lengths=options.lengths)
         self.inputs = keras.tree.flatten(structure)
         keys = [str(path[-1]) if path else "" for path, _ in keras.tree.flatten_with_path(structure)]
         keyed = isinstance(structure, dict)
@@ -248,6 +248,7 @@ class Traced:
             routes=tuple(map(str, self.routes)),
             flush=flush,
             is_random=self.lowering.noise.is_drawn,
+            heads=_attention_heads(self.model),
         )
 
     def call(
@@ -275,6 +276,20 @@ class Traced:
         return results | dict(
             zip((s.output for s in signature.states), carry.values if carry else [], strict=True)
         )
+
+
+def _attention_heads(model: keras.Model) -> int:
+    """Additive attention holds a vector for each pair of steps, so its width counts as its heads."""
+    heads = [0]
+    for layer in private.all_layers(model):
+        if isinstance(layer, keras.layers.MultiHeadAttention):
+            heads.append(layer.num_heads)
+        elif isinstance(layer, keras.layers.GroupQueryAttention):
+            heads.append(layer.num_query_heads)
+        elif isinstance(layer, keras.layers.Attention):
+            scale = getattr(layer, "scale", None)
+            heads.append(scale.shape[0] if scale is not None and scale.shape else 1)
+    return max(heads)
 
 
 def _threshold(y: tf.Tensor) -> float:

@@ -170,7 +170,7 @@ class Records(Data):
         """A few short records that could share a batch."""
         frames = np.concatenate([c.shapes[:, int(c.is_ragged) :] for c in self._inputs], axis=1)
         alike = np.flatnonzero((frames == frames[0]).all(1))
-        steps = sum([*(c.shapes[:, 0] for c in self._inputs if c.is_ragged), *self._tokens])
+        steps = np.sum([*(c.shapes[:, 0] for c in self._inputs if c.is_ragged), *self._tokens], 0)
         alike = alike[steps[alike] > 0] if steps[alike].any() else alike
         order = alike[np.argsort(steps[alike], kind="stable")]
         picks = order[[len(order) // 8, len(order) // 4, len(order) // 2]]

@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import onnx
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
@@ -32,6 +33,18 @@ def test_openvino(entry, tmp_path, request):
     compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     for batch in (x, normal(130, 3, *entry.step)):
         assert_close(compiled(batch)[0][:4], np.stack(alone(model, batch[:4])), 1e-4)
+
+
+def test_openvino_reads_the_lengths_of_a_backward_layer(tmp_path):
+    openvino = pytest.importorskip("openvino", reason="`make test` installs it")
+    layer = kg.Bidirectional(kg.GRU(5, return_sequences=True))
+    model, x = randomized(keras.Sequential([keras.Input((None, 3), name="x"), layer])), normal(2, 7, 3)
+    path = kg.export_onnx(model, tmp_path / "model.onnx", lengths=True).path
+    graph = onnx.load(path)
+    graph.graph.initializer.pop()  # OpenVINO takes an input that has a default for a constant
+    onnx.save(graph, path)
+    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    assert_close(compiled({"x": x, "x_lengths": np.int32([4, 7])})[0][:1, :4], model(x[:1, :4]), 1e-4)
 
 
 @every_layer

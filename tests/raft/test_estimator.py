@@ -30,7 +30,7 @@ def test_a_batch_and_a_pair_match_keras(small, estimator):
         lambda grey: np.dstack([grey, 255 - grey]),
         lambda grey: np.dstack([grey, grey, grey, 0 * grey]),
         lambda grey: (grey * np.uint16(257)).astype(">u2"),
-        lambda grey: Image.fromarray(grey).convert("RGB").quantize(256),
+        lambda grey: Image.fromarray(grey).convert("P"),
     ],
 )
 def test_grey_alpha_16_bit_and_palette_frames_mean_the_same(estimator, form):

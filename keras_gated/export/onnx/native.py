@@ -95,8 +95,8 @@ def loops(runs: Sequence[Run], lengths: Any = None) -> list[Result]:
     The operator knows only lengths, so under a mask the valid steps are moved to the front. Rows that are
     only padded can have `lengths` in place of a mask, and their outputs past those are zero.
     """
-    if len(runs) == 1 and runs[0].reverse and runs[0].mask is not None:
-        return [_backwards(runs[0])]
+    if runs[0].mask is not None and any(run.reverse for run in runs):
+        return [_backwards(run) if run.reverse else loops([run])[0] for run in runs]
     cells = [run.recurrence.cell for run in runs]
     cell, x, mask = cells[0], runs[0].recurrence.inputs[0], runs[0].mask
     states = [None if run.from_zero else run.state for run in runs]
@@ -118,10 +118,8 @@ def loops(runs: Sequence[Run], lengths: Any = None) -> list[Result]:
     activations = [_ACTIVATIONS[a] for own in cells for a in _activations(own)]
     attributes: dict[str, Any] = {"hidden_size": cell.units}
     gate = getattr(cell, "recurrent_activation", keras.activations.sigmoid)
-    if (cell.activation, gate) != (
-        keras.activations.tanh,
-        keras.activations.sigmoid,
-    ):  # OpenCV fails on some lists
+    is_default = (cell.activation, gate) == (keras.activations.tanh, keras.activations.sigmoid)
+    if not is_default:  # OpenCV fails on some lists
         attributes["activations"] = [a[0] for a in activations]
     attributes["direction"] = "bidirectional" if len(runs) > 1 else ("forward", "reverse")[runs[0].reverse]
     if scaled := [a for a in activations if len(a) > 1]:
@@ -147,12 +145,8 @@ def loops(runs: Sequence[Run], lengths: Any = None) -> list[Result]:
         elif mask is None:
             outputs = swap(direction(y, index, 1))
         else:  # a masked step repeats the one processed before it
-            source = counts - tf.cast(mask, tf.int32) if run.reverse else counts - 1
-            rows = (tf.clip_by_value(source, 0, steps - 1) * len(runs) + index) * batch + tf.range(batch)[
-                :, None
-            ]
+            rows = tf.maximum(counts - 1, 0) * batch + tf.range(batch)[:, None]
             taken = tf.gather(tf.reshape(y, [-1, cell.units]), rows)
-            begun = (source >= 0) & (source < lengths[:, None])
-            outputs = masks.where(begun, taken, None if state is None else state[0][:, None])
+            outputs = masks.where(counts > 0, taken, None if state is None else state[0][:, None])
         results.append(run.result(outputs, final))
     return results

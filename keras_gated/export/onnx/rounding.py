@@ -34,7 +34,7 @@ def mark_weights(graph: onnx.GraphProto) -> None:
 
     A spectrogram's filters may not, as the logarithm after them would magnify their errors.
     """
-    nodes, chosen = list(_nodes(graph)), set()
+    nodes, chosen = list(_nodes(graph)), set[str]()
     before_loop, before_log = set[str](), set[str]()
     for node in reversed(nodes):
         if node.op_type in ("Loop", "If", *_RECURRENT) or not before_loop.isdisjoint(node.output):
