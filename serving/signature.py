@@ -14,6 +14,7 @@ METADATA_KEY = "keras_gated.signature"
 FLOW_METADATA_KEY = "keras_gated.flow"
 FORMAT = 3
 TEXT = "object"  # the type of strings, as NumPy holds them
+OWN_CLOCK = -1  # of a result, such as generated tokens, whose steps are those of no input
 
 Batching = Literal["padded", "equal", "single"]
 
@@ -114,6 +115,11 @@ class Tensor:
         return self.dtype == TEXT
 
     @property
+    def step_shape(self) -> tuple[int | None, ...]:
+        """`shape` without its time axis."""
+        return self.shape[self.clock is not None :]
+
+    @property
     def is_category(self) -> bool:
         """Whether it is text that is looked up whole."""
         return any(feed.text and feed.text.split == "category" for feed in self.ids)
@@ -161,6 +167,8 @@ class Signature:
         promoted: The `lengths` that are constants in the file, and become inputs when `serving` loads it.
             An input with a default would make onnxruntime warn, and other runtimes cannot feed one.
         is_random: Whether the model draws random numbers.
+        heads: The most heads of any layer that compares every step with every other, whose memory therefore
+            grows with the square of the length. 0 if there is none.
     """
 
     inputs: tuple[Tensor, ...]
@@ -173,6 +181,7 @@ class Signature:
     flush: str | None = None
     promoted: tuple[str, ...] = ()
     is_random: bool = False
+    heads: int = 0
 
     @cached_property
     def feeds(self) -> tuple[Tensor, ...]:

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 
 
 def exit_code(program: str, arguments: argparse.Namespace, *mistakes: type[Exception]) -> int:
@@ -19,6 +20,17 @@ def exit_code(program: str, arguments: argparse.Namespace, *mistakes: type[Excep
         print(f"{program}: interrupted.", file=sys.stderr)
         return 130
     return 0
+
+
+def add_provider(add: Callable[..., object]) -> None:
+    """Declare `--provider`, given a parser's `add_argument`."""
+    add(
+        "--provider",
+        action="append",
+        dest="providers",
+        metavar="NAME",
+        help="onnxruntime's execution provider, such as CUDAExecutionProvider (default: the CPU's)",
+    )
 
 
 def positive(text: str) -> int:

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import textwrap
 
 from serving.signature import Tensor
 
@@ -33,9 +34,15 @@ def run(arguments: argparse.Namespace) -> None:
             print(f"{title} (of one record):")
         for tensor in tensors:
             tokens = f", tokens 0 to {tensor.vocabulary - 1}" if tensor.vocabulary else ""
-            print(f"  {tensor.name}: {tensor.dtype} {describe_shape(tensor)}{tokens}")
+            kind = "text" if tensor.is_text else tensor.dtype
+            gaps = ", may have missing values" * tensor.allow_missing
+            print(f"  {tensor.name}: {kind} {describe_shape(tensor)}{tokens}{gaps}")
             if tensor.features:
                 print(f"    features: {', '.join(tensor.features)}")
+            if tensor.classes:
+                print(f"    classes: {textwrap.shorten(', '.join(tensor.classes), 400, placeholder=' ...')}")
+            for text in (feed.text for feed in tensor.ids if feed.text):
+                print(f"    vocabulary: {len(text.words):,} entries")
     print(f"Streaming: {'yes' if states else 'no'}")
     print(
         f"Batching: {BATCHING[signature.batching]}" + (f" ({signature.reason})" if signature.reason else "")

@@ -4,14 +4,29 @@ import argparse
 import sys
 import time
 from dataclasses import fields
+from typing import TYPE_CHECKING, Any
 
-from serving.commands import positive
+from serving.commands import add_provider, positive
+from serving.errors import ServingError
+
+if TYPE_CHECKING:
+    from serving.runtime.tasks import Task
 
 EXAMPLE = """gated-serving predict model.onnx input.parquet -o output.parquet
   gated-serving predict model.onnx log.csv -o out.csv --id-column device --time-column at --features x,y,z
   gated-serving predict model.onnx series.csv -o out.csv --window 24 --stride 6
+  gated-serving predict model.onnx series.csv -o out.csv --forecast 12
 
 After an interruption, the same command resumes."""
+TASK_OPTIONS = {
+    "temperature": (float, "sample tokens, the more freely the higher (default: take the likeliest)"),
+    "top_k": (positive, "sample among so many of the likeliest tokens"),
+    "seed": (int, "make sampling repeatable"),
+    "stop_token": (int, "ends a continuation"),
+    "beam_size": (positive, "search with so many beams, for tokens or CTC labels"),
+    "length_penalty": (float, "divide a beam's log-probability by its length to this power"),
+    "blank": (int, "CTC's blank class; -1 is the last (default: 0)"),
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -47,10 +62,35 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("sliding windows").add_argument
     add("--window", type=positive, metavar="N", help="score every run of N steps, and give its end time")
     add("--stride", type=positive, metavar="M", help="the steps from one window to the next (default: 1)")
+    group = parser.add_argument_group("instead of the model's outputs")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--forecast", type=positive, metavar="STEPS", help="continue each series by so many steps")
+    add("--generate", type=positive, metavar="TOKENS", help="continue each prompt by up to so many tokens")
+    add("--decode-ctc", action="store_true", help="decode the labels of a model that was trained with CTC")
+    for name, (kind, meaning) in TASK_OPTIONS.items():
+        group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=meaning)
+    group.add_argument("--from-output", metavar="NAME", help="the output to use, if that is not plain")
     add = parser.add_argument_group("computing").add_argument
     add("--threads", type=positive, metavar="N", help="cores to use (default: all)")
+    add_provider(add)
     add("--scheduler", metavar="ADDRESS", help="run the model on the workers of this Dask scheduler")
     add("--shard-size", type=positive, metavar="N", help="save progress at least every N records")
+
+
+def _task(arguments: argparse.Namespace) -> "Task":
+    from serving.runtime.generation import Forecast, Generate
+    from serving.runtime.tasks import DecodeCtc, Predict
+
+    count = arguments.generate or arguments.forecast
+    kinds = {Generate: arguments.generate, Forecast: arguments.forecast, DecodeCtc: arguments.decode_ctc}
+    kind: Any = next((kind for kind, is_asked in kinds.items() if is_asked), Predict)
+    given = {name: getattr(arguments, name) for name in TASK_OPTIONS} | {"output": arguments.from_output}
+    options = {name: value for name, value in given.items() if value is not None}
+    for name in options.keys() - {field.name for field in fields(kind)}:
+        flag = "from-output" if name == "output" else name.replace("_", "-")
+        task = "--decode-ctc" if name == "blank" else "--generate"
+        raise ServingError(f"--{flag} has no effect here. Leave it out, or use it with {task}.")
+    return kind(*[count] if count else [], **options)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -64,7 +104,9 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.input,
         arguments.output,
         ReadOptions(**{field.name: getattr(arguments, field.name) for field in fields(ReadOptions)}),
+        task=_task(arguments),
         rejects=arguments.rejects,
+        providers=arguments.providers,
         spreadsheet=arguments.spreadsheet,
         scheduler=arguments.scheduler,
         threads=arguments.threads,

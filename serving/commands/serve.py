@@ -1,42 +1,50 @@
 """`gated-serving serve`."""
 
 import argparse
+import gc
+import logging
+import math
 import signal
 import socket
 import sys
-from pathlib import Path
 
-from serving.commands import positive
+from serving.commands import add_provider, positive
 from serving.errors import ServingError
+from serving.server import log
 from serving.server.limits import Limits
 
-EXAMPLE = "gated-serving serve vowels.onnx tagger.onnx --port 8000"
+EXAMPLE = """gated-serving serve vowels.onnx tagger.onnx --port 8000
+  gated-serving serve models/ --host 0.0.0.0 --api-key-file keys.txt --tls-cert cert.pem --tls-key key.pem"""
 LIMITS = {
     "max_body": "bytes in a request, also after decompression",
     "max_steps": "steps in a request, over all its rows",
     "max_queue": "requests accepted and not yet answered",
     "max_streams": "live streams",
+    "stream_idle": "after which an unused stream expires",
+    "header_seconds": "in which a request's headers must arrive",
+    "body_seconds": "in which its body must arrive",
 }
 SHUTDOWN_SECONDS = 120
+SWITCH_SECONDS = 2e-4  # how long a thread that runs Python may keep the event loop waiting
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("models", nargs="+", metavar="MODEL", help="an exported .onnx file, served under its stem")
+    add("models", nargs="+", metavar="MODEL", help="an .onnx file, or a folder of NAME/VERSION/model.onnx")
     add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
-    add("--host", default="127.0.0.1", help="there is no authentication or TLS (default: %(default)s)")
-    add("--threads", type=positive, metavar="N", help="batches to run at once (default: one for each core)")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--threads", type=positive, metavar="N", help="batches of a size to run at once (default: the cores)")
+    add_provider(add)
+    add("--log-requests", action="store_true", help="log every call, not only failures and model events")
+    add = parser.add_argument_group("access").add_argument
+    add("--api-key-file", metavar="FILE", help="keys, one a line, to send as `Authorization: Bearer KEY`")
+    add("--tls-cert", metavar="FILE", help="serve HTTPS with this PEM certificate chain")
+    add("--tls-key", metavar="FILE", help="its private key, unless the certificate's file holds it")
     add = parser.add_argument_group("limits").add_argument
     for name, meaning in LIMITS.items():
         option, default = f"--{name.replace('_', '-')}", getattr(Limits, name)
-        add(option, type=positive, default=default, metavar="N", help=f"{meaning} (default: {default})")
-    add(
-        "--stream-idle",
-        type=float,
-        default=Limits.stream_idle,
-        metavar="SECONDS",
-        help="after which an unused stream expires (default: %(default)g)",
-    )
+        kind, metavar = (_seconds, "SECONDS") if isinstance(default, float) else (positive, "N")
+        add(option, type=kind, default=default, metavar=metavar, help=f"{meaning} (default: {default:.0f})")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -44,31 +52,61 @@ def run(arguments: argparse.Namespace) -> None:
         import uvicorn
 
         from serving.server.app import create_app
+        from serving.server.connections import with_deadlines
     except ModuleNotFoundError as error:
         raise ServingError(f"The server needs {error.name}. Install the `server` extra.") from None
-    if not arguments.stream_idle > 0:
-        raise ServingError("--stream-idle must be more than 0 seconds.")
-    limits = Limits(**{name: getattr(arguments, name) for name in (*LIMITS, "stream_idle")})
-    config = uvicorn.Config(
-        create_app(arguments.models, limits, arguments.threads),
-        log_config=None,  # the default would close the log handlers that the process already has
-        log_level="warning",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        ws="none",
-        timeout_keep_alive=600,  # tritonclient does not expect its pooled connections to close
-        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
-    )
-    server = uvicorn.Server(config)
-    with _listen(arguments.host, arguments.port) as listener:
-        # uvicorn raises the signal again after its orderly shutdown, and that is no failure.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-        host, port = listener.getsockname()[:2]
-        names = ", ".join(Path(model).stem for model in arguments.models)
-        print(f"Serving {names} at http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr)
-        server.run([listener])
+    if arguments.tls_key and not arguments.tls_cert:
+        raise ServingError("--tls-key needs its certificate. Give --tls-cert too.")
+    limits, handler = Limits(**{name: getattr(arguments, name) for name in LIMITS}), log.ToStandardError()
+    logging.getLogger().addHandler(handler)
+    log.LOGGER.setLevel(logging.INFO)
+    try:
+        options = {name: getattr(arguments, name) for name in ("providers", "api_key_file", "log_requests")}
+        app = create_app(arguments.models, limits, arguments.threads, **options)
+        config = uvicorn.Config(
+            app,
+            http=with_deadlines(limits, app.log),
+            ssl_certfile=arguments.tls_cert,
+            ssl_keyfile=arguments.tls_key,
+            log_config=None,  # the default would close the log handlers that the process already has
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            ws="none",
+            timeout_keep_alive=600,  # tritonclient does not expect its pooled connections to close
+            timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+        )
+        try:
+            config.load()
+        except OSError as error:
+            raise ServingError(
+                f"Cannot use --tls-cert and --tls-key ({error}). Give a PEM certificate and its private key."
+            ) from None
+        server = uvicorn.Server(config)
+        with _listen(arguments.host, arguments.port) as listener:
+            # uvicorn raises the signal again after its orderly shutdown, and that is no failure.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+            if hasattr(signal, "SIGHUP"):
+                signal.signal(signal.SIGHUP, lambda *_: app.reload())
+            host, port = listener.getsockname()[:2]
+            address = f"http{'s' * config.is_ssl}://{f'[{host}]' if ':' in host else host}:{port}"
+            print(
+                f"Serving {', '.join(app.repository.models) or 'no model yet'} at {address}", file=sys.stderr
+            )
+            sys.setswitchinterval(SWITCH_SECONDS)
+            gc.freeze()  # the collector need not walk the libraries again
+            with handler.writing():
+                server.run([listener])
+    finally:
+        logging.getLogger().removeHandler(handler)
+
+
+def _seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected more than 0 seconds, not {text!r}")
+    return float(text)
 
 
 def _listen(host: str, port: int) -> socket.socket:

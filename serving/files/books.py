@@ -32,6 +32,7 @@ class Books:
     def read(self) -> Iterator[Record]:
         """The source's records."""
         for record in self._source.records:
+            record.position = self._read
             self._read += 1
             yield record
 

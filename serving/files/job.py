@@ -24,7 +24,7 @@ from serving.runtime.engine import Engine
 from serving.runtime.model import Model
 from serving.runtime.records import Record
 from serving.runtime.session import Providers
-from serving.runtime.tasks import Predict
+from serving.runtime.tasks import Predict, Task
 
 StrPath = str | os.PathLike[str]
 
@@ -56,6 +56,7 @@ def predict_file(
     output: StrPath,
     options: ReadOptions | None = None,
     *,
+    task: Task | None = None,
     rejects: StrPath | None = None,
     spreadsheet: bool = False,
     scheduler: str | None = None,
@@ -73,6 +74,7 @@ def predict_file(
         source: A Parquet file or folder, or a .jsonl, .npy, .npz or .csv file.
         output: A .parquet, .jsonl or .csv file.
         options: Which columns to read, and how.
+        task: `Generate(...)`, `Forecast(...)` or `DecodeCtc(...)`, instead of the model's outputs.
         rejects: A file of one of the output's formats for the place and cause of each bad record.
             Without it, a bad record stops the job.
         spreadsheet: In CSV, write ids as ="007", which a spreadsheet shows unchanged.
@@ -85,7 +87,7 @@ def predict_file(
     source, targets = Path(source), [Path(path).resolve() for path in (output, rejects) if path is not None]
     stamps = _stamps(source)
     _check_targets(targets, [Path(model), source, *(file for file, *_ in stamps)])
-    engine, task = Engine(Model(model, threads, providers)), Predict()
+    engine, task = Engine(Model(model, threads, providers)), task or Predict()
     inputs, outputs = engine.signature.inputs, task.outputs(engine)
     writer = choose_writer(Path(output), outputs, spreadsheet)
     rejects_writer = None if rejects is None else choose_writer(Path(rejects), (), spreadsheet)
@@ -105,8 +107,8 @@ def predict_file(
                 rejects_writer(drafts[1], books.rejects_schema, ())
             )
             bar = stack.enter_context(tqdm(total=opened.total, unit=" records", disable=not progress))
-            pending = shards.cut(engine, books.read(), shard_size, strict=reject is None)
-            for shard in _finish(pending, runner, folder, engine.model.fingerprint, report):
+            pending = shards.cut(engine, task, books.read(), shard_size, strict=reject is None)
+            for shard in _finish(pending, runner, folder, engine.model.fingerprint, task, report):
                 table = books.results(shard.records)
                 if shard.is_new:
                     folder.save(shard.digest, shard.fed, table.drop_columns(books.keys))
@@ -126,7 +128,12 @@ def predict_file(
 
 
 def _finish(
-    pending: Iterable[Shard], runner: runners.Runner, folder: JobFolder, fingerprint: str, report: JobReport
+    pending: Iterable[Shard],
+    runner: runners.Runner,
+    folder: JobFolder,
+    fingerprint: str,
+    task: Task,
+    report: JobReport,
 ) -> Iterator[Shard]:
     """Yield each shard in order, once its records have their outputs, saved or new, or their faults."""
     begun: deque[tuple[Shard, Callable[[], object]]] = deque()
@@ -139,7 +146,7 @@ def _finish(
             yield shard
 
     for shard in pending:
-        shard.sign(fingerprint)
+        shard.sign(fingerprint + ("" if task == Predict() else repr(task)), task.uses_positions)
         unused.discard(shard.digest)
         restored = folder.restore(shard.digest, shard.fed)
         report.resumed += restored

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from serving.errors import ServingError
@@ -34,7 +34,7 @@ def local(engine: Engine, task: Task) -> Iterator[Runner]:
     """Compute in the background, while the caller reads the next shard and writes the last."""
     pool = ThreadPoolExecutor(1)
     try:
-        yield Runner(lambda records: pool.submit(task.run, engine, records).result, lambda: 2)
+        yield Runner(lambda records: pool.submit(task.run, engine, records, "one a batch").result, lambda: 2)
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -58,7 +58,9 @@ def cluster(model: Model, task: Task, address: str) -> Iterator[Runner]:
     def start(records: Sequence[Record]) -> Callable[[], None]:
         # As an argument of its task, a shard rests on the scheduler and outlives any worker.
         mine = dict(enumerate(records))
-        copies = _Whole([Record(record.arrays, key) for key, record in mine.items()])
+        copies = _Whole(
+            [Record(record.arrays, key, position=record.position) for key, record in mine.items()]
+        )
         future = client.submit(_compute, _Whole(work), content, copies, pure=False)
 
         def wait() -> None:
@@ -93,7 +95,7 @@ def _compute(work: _Whole, content: bytes, shard: _Whole) -> _Whole:
     if (engine := _worker_engines.get(key := f"{fingerprint} {providers}")) is None:
         _worker_engines.clear()
         engine = _worker_engines[key] = Engine(Model(path, 1, providers, content))
-    task.run(engine, done := [Record(record.arrays, record.id) for record in shard.value])
+    task.run(engine, done := [replace(record) for record in shard.value])
     for record in done:
-        record.arrays = ()
+        record.arrays, record.state = (), None
     return _Whole(done)

@@ -12,6 +12,7 @@ from serving.errors import RecordError
 from serving.runtime import batching
 from serving.runtime.engine import Engine
 from serving.runtime.records import Record, check_clocks, check_shape, check_values
+from serving.runtime.tasks import Task
 from serving.signature import Tensor
 
 # The values that a shard takes in and gives out, together.
@@ -38,9 +39,11 @@ class Shard:
     digest: str = ""
     is_new: bool = True
 
-    def sign(self, model_fingerprint: str) -> None:
-        """Set `digest`."""
-        digest = xxhash.xxh3_128(model_fingerprint.encode())
+    def sign(self, work: str, with_positions: bool) -> None:
+        """Set `digest`, given what names the model and the task."""
+        digest = xxhash.xxh3_128(work.encode())
+        if with_positions:
+            digest.update(np.array([record.position for record in self.fed]).data)
         arrays = [array for record in self.fed for array in record.arrays]
         digest.update(json.dumps([array.shape for array in arrays]).encode())
         for array in arrays:
@@ -48,16 +51,18 @@ class Shard:
         self.digest = digest.hexdigest()
 
 
-def cut(engine: Engine, records: Iterable[Record], max_records: int, strict: bool) -> Iterator[Shard]:
+def cut(
+    engine: Engine, task: Task, records: Iterable[Record], max_records: int, strict: bool
+) -> Iterator[Shard]:
     """Give each record what the graph takes, or a fault, and group them. If `strict`, stop after a fault."""
     sizes, shard, size = batching.Sizes(engine.signature), Shard(), 0
     known: dict[Shapes, int] = {}
     fitted = _fitted(engine.signature.inputs, records)
-    for record in _encoded(engine, fitted) if engine.signature.feeds != engine.signature.inputs else fitted:
+    for record in _encoded(engine, fitted) if engine.takes_text else fitted:
         shard.records.append(record)
         if record.fault is None:
             if (shapes := tuple([array.shape for array in record.arrays])) not in known:
-                known[shapes] = sizes.total(record.arrays)
+                known[shapes] = sizes.total(record.arrays, task.added_steps)
             shard.fed.append(record)
             size += known[shapes]
         elif strict:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from serving.errors import ServingError
 from serving.files import labels, nested
-from serving.signature import Tensor
+from serving.signature import OWN_CLOCK, TEXT, Tensor
 
 Write = Callable[[pa.Table], object]
 Writer = Callable[[Path, pa.Schema, Sequence[Tensor]], AbstractContextManager[Write]]
@@ -27,7 +27,7 @@ def choose_writer(path: Path, outputs: Sequence[Tensor] = (), spreadsheet: bool 
     if ending != ".csv":
         raise ServingError(f"Cannot write {path}: its name must end in .parquet, .jsonl or .csv.")
     if len({(t.clock, t.resizes) for t in outputs if t.clock is not None}) > 1 or any(
-        None in _step_shape(t) for t in outputs
+        None in t.step_shape for t in outputs
     ):
         raise ServingError("This model's outputs have no fixed set of columns. Write .parquet or .jsonl.")
     return partial(_csv, spreadsheet=spreadsheet)
@@ -63,38 +63,49 @@ def _jsonl(path: Path, schema: pa.Schema, outputs: Sequence[Tensor]) -> Iterator
 @contextmanager
 def _csv(path: Path, schema: pa.Schema, outputs: Sequence[Tensor], spreadsheet: bool) -> Iterator[Write]:
     """Write a row for each record or, if an output has a time axis, for each step."""
+    import pyarrow.compute as pc
     import pyarrow.csv
 
     split = len(schema) - len(outputs)
+    # Generated tokens and decoded labels share one cell.
+    joined = [i for i, t in enumerate(outputs, split) if t.clock == OWN_CLOCK and t.dtype == "int64"]
+    outputs = [Tensor(t.name, TEXT, ()) if i in joined else t for i, t in enumerate(outputs, split)]
 
     def flatten(table: pa.Table) -> pa.Table:
+        for index in joined:
+            cells = pc.binary_join(table[index].cast(pa.list_(pa.string())), " ")
+            table = table.set_column(index, table.column_names[index], cells)
         names = table.column_names[:split]
         columns = [_as_text(_label(c), spreadsheet and not i) for i, c in enumerate(table.columns[:split])]
         results = [column.combine_chunks() for column in table.columns[split:]]
         timed = [result for tensor, result in zip(outputs, results, strict=True) if tensor.clock is not None]
         owners = np.arange(table.num_rows)
         if timed:
-            owners = owners.repeat(timed[0].value_lengths().to_numpy())
-            steps = np.arange(len(owners)) - np.searchsorted(owners, owners)
-            names, columns = [*names, "step"], [*(column.take(owners) for column in columns), pa.array(steps)]
+            lengths = timed[0].value_lengths().to_numpy()
+            owners = owners.repeat(np.maximum(lengths, 1))  # a record with no steps keeps a row, for its id
+            steps, is_empty = np.arange(len(owners)) - np.searchsorted(owners, owners), lengths[owners] == 0
+            sources = pa.array(np.cumsum(~is_empty) - 1, mask=is_empty)
+            names, columns = (
+                [*names, "step"],
+                [*(c.take(owners) for c in columns), pa.array(steps, mask=is_empty)],
+            )
         for tensor, name, result in zip(outputs, table.column_names[split:], results, strict=True):
-            shape = [size or 0 for size in _step_shape(tensor)]
+            shape = [size or 0 for size in tensor.step_shape]
             while nested.depth(result.type):
                 result = result.flatten()
             block = result.to_numpy(False).reshape(-1, math.prod(shape))
             own = (block[owners] if tensor.clock is None else block).T
-            columns += [
+            cells = [
                 _as_text(pa.array(v, pa.string()), False) if tensor.is_text else pa.array(v) for v in own
             ]
+            columns += (
+                [c.take(sources) for c in cells] if tensor.clock is not None and is_empty.any() else cells
+            )
             names += ["_".join([name, *map(str, index)]) for index in np.ndindex(*shape)]
         return pa.table(columns, _as_text(pa.array(names), False).to_pylist())
 
     with path.open("wb") as file, pyarrow.csv.CSVWriter(file, flatten(schema.empty_table()).schema) as writer:
         yield lambda table: writer.write_table(flatten(table))
-
-
-def _step_shape(tensor: Tensor) -> tuple[int | None, ...]:
-    return tensor.shape[tensor.clock is not None :]
 
 
 def _label(column: pa.ChunkedArray) -> pa.ChunkedArray:

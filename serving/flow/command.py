@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from serving.commands import positive
+from serving.commands import add_provider, positive
 from serving.errors import ServingError
 from serving.flow.estimator import FlowEstimator
 from serving.flow.formats import FORMATS, format_of, read_flow, write_flow
@@ -34,6 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--iterations", type=positive, metavar="N", help="updates for each pair (default: the model's, 12)")
     add("--warm-start", action="store_true", help="start each pair from the flow of the one before")
     add("--threads", type=positive, metavar="N", help="cores to use (default: all)")
+    add_provider(add)
     add("-q", "--quiet", action="store_true", help="print no progress bar or summary")
 
 
@@ -43,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     # OpenCV and its FFmpeg would print their own lines about a damaged file, before ours.
     os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
-    estimator = FlowEstimator(arguments.model, threads=arguments.threads)
+    estimator = FlowEstimator(arguments.model, threads=arguments.threads, providers=arguments.providers)
     clip = Clip.open(arguments.inputs)
     truths = _truths(Path(arguments.truth), clip) if arguments.truth else {}
     target = _Target(arguments.output, arguments.format, clip, truths) if arguments.output else None

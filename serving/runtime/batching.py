@@ -76,15 +76,15 @@ def pad(arrays: Arrays) -> tuple[np.ndarray, list[int] | None]:
 
 
 class Sizes:
-    """Estimates how many values a record takes in and gives out."""
+    """Estimates how many values a record takes in, gives out and, in attention, compares."""
 
     def __init__(self, signature: Signature) -> None:
-        self._inputs = signature.feeds
-        self._framed = any(None in t.shape[t.clock is not None :] for t in signature.outputs)
+        self._inputs, self._heads = signature.feeds, signature.heads
+        self._framed = any(None in t.step_shape for t in signature.outputs)
         # Output values by whether they come each step, and whether they grow with the frame.
         self._outputs = [[0, 0], [0, 0]]
         for tensor in signature.outputs:
-            shape = tensor.shape[tensor.clock is not None :]
+            shape = tensor.step_shape
             self._outputs[tensor.clock is not None][None in shape] += math.prod(n or 1 for n in shape)
 
     def split(self, arrays: Arrays) -> tuple[int, int, int]:
@@ -99,12 +99,13 @@ class Sizes:
                 axes = list(zip(array.shape, tensor.shape, strict=True))[tensor.clock is not None :]
                 frame = max(frame, math.prod(size for size, fixed in axes if not fixed))
         once, each = self._outputs
+        per_step += self._heads * steps  # attention's scores
         return steps, per_step + each[0] + each[1] * frame, besides + once[0] + once[1] * frame
 
-    def total(self, arrays: Arrays) -> int:
-        """Return all the values of a record."""
+    def total(self, arrays: Arrays, added_steps: int = 0) -> int:
+        """Return all the values of a record that is continued by so many steps."""
         steps, per_step, besides = self.split(arrays)
-        return steps * per_step + besides
+        return (steps + added_steps) * per_step + besides
 
 
 def _cut(steps: list[int], sizes: Sizes, sample: Arrays) -> Iterator[slice]:

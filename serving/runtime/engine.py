@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Literal
 
 import numpy as np
@@ -55,6 +55,10 @@ class Engine:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, (self.model,)
+
+    @property
+    def takes_text(self) -> bool:
+        return self._encoder is not None
 
     def encode(self, records: Sequence[Record]) -> Sequence[Record]:
         """Put ids in place of the text of checked records, or give them a fault."""
@@ -194,6 +198,27 @@ class Engine:
             self._judge(session, suspects, records, last_step)
         return records
 
+    def step(self, session: Any, feeds: dict[str, np.ndarray], output: str) -> list[np.ndarray]:
+        """One output and the next states, of rows that the model has run before."""
+        try:
+            return self._fetch(session, [output, *self._fetched_and_states[len(self._fetched) :]], feeds)
+        except _RefusedError as error:
+            raise self._broken(error) from error
+
+    def blanks(self) -> Iterator[Arrays]:
+        """Made-up records of zeros, one of which a sound model should take."""
+        for steps, size in BLANK_SIZES:
+            yield [
+                np.zeros(
+                    [
+                        n or (size if axis or t.clock is None else max(steps, t.min_steps))
+                        for axis, n in enumerate(t.shape)
+                    ],
+                    t.dtype,
+                )
+                for t in self.signature.feeds
+            ]
+
     def result(self, outputs: Arrays) -> Any:
         """Arrange one record's outputs as the Keras model returns them."""
         form = self.signature.output_form
@@ -264,16 +289,19 @@ class Engine:
     def _call(
         self, session: Any, feeds: dict[str, np.ndarray], carried: bool
     ) -> tuple[list[np.ndarray], list[Carry]]:
+        if not carried:
+            return self._fetch(session, self._fetched, feeds), []
+        blocks = self._fetch(session, self._fetched_and_states, feeds)
+        return blocks[: len(self._fetched)], carry.pack(blocks[len(self._fetched) :])
+
+    def _fetch(self, session: Any, names: list[str], feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
         try:
-            blocks = session.run(self._fetched_and_states if carried else self._fetched, feeds)
+            return session.run(names, feeds)
         except Exception as error:  # onnxruntime's errors share no narrower base
             raise_if_out_of_memory(error)
             if isinstance(error, Fail | InvalidArgument | RuntimeException):
                 raise _RefusedError(str(error).strip()) from error
             raise self._broken(error) from error
-        if not carried:
-            return blocks, []
-        return blocks[: len(self._fetched)], carry.pack(blocks[len(self._fetched) :])
 
     def _judge(
         self, session: Any, suspects: list[Record], records: Sequence[Record], last_step: bool
@@ -288,24 +316,12 @@ class Engine:
                 record.fault = f"the model cannot run on shapes {[a.shape for a in record.arrays]}: {error}"
         if cause is None:
             return
-        for arrays in self._controls(records):
+        for arrays in chain(
+            islice((record.arrays for record in records if record.outputs), 1), self.blanks()
+        ):
             with suppress(_RefusedError):
                 return self._run_batch(session, [Record(arrays)], False, False)
         raise self._broken(cause) from cause
-
-    def _controls(self, records: Sequence[Record]) -> Iterator[Arrays]:
-        yield from islice((record.arrays for record in records if record.outputs), 1)
-        for steps, size in BLANK_SIZES:
-            yield [
-                np.zeros(
-                    [
-                        n or (size if axis or t.clock is None else max(steps, t.min_steps))
-                        for axis, n in enumerate(t.shape)
-                    ],
-                    t.dtype,
-                )
-                for t in self.signature.feeds
-            ]
 
     def _broken(self, cause: Exception) -> SessionError:
         return SessionError(

@@ -27,6 +27,7 @@ class Model:
 
     A recurrent step is too small to share well among threads, so many batches run fastest as
     concurrent one-thread calls (`narrow`), while a call that runs alone gets every thread (`wide`).
+    `is_shared` says that the process has other work, so that idle threads should not spin.
     """
 
     def __init__(
@@ -35,10 +36,12 @@ class Model:
         threads: int | None = None,
         providers: Providers | None = None,
         content: bytes | None = None,
+        is_shared: bool = False,
     ) -> None:
         check_count("threads", 1 if threads is None else threads)
         self.path, self.providers = Path(path), session.check_providers(providers)
         self.threads, self._asked_threads = threads or usable_cores(), threads
+        self._is_shared = is_shared
         self._helpers = ThreadPoolExecutor(self.threads, thread_name_prefix="serving")
         with session.loading(path):
             # Kept so that both sessions hold the same model even if the file is replaced.
@@ -86,7 +89,7 @@ class Model:
 
     def _open(self, threads: int) -> onnxruntime.InferenceSession:
         content = session.with_inputs(self.content, self.signature.promoted)
-        return session.open_session(content, self.path, threads, self.providers)
+        return session.open_session(content, self.path, threads, self.providers, self._is_shared)
 
     def _allow_for_rewrites(self) -> None:
         """Batch less if another tool has changed the file since its check."""

@@ -1,20 +1,21 @@
 """The way into an exported model from Python."""
 
-import math
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from serving.errors import RecordError, ServingError, check_count
-from serving.runtime.decoding import classes, ctc, generation
-from serving.runtime.decoding.rollout import Rollout
+from serving.errors import RecordError, ServingError
+from serving.runtime.decoding import classes
+from serving.runtime.decoding.sampling import check_seed
 from serving.runtime.engine import Engine
+from serving.runtime.generation import Forecast, Generate
 from serving.runtime.model import Model
 from serving.runtime.records import raise_first_fault
 from serving.runtime.session import Providers
-from serving.runtime.streams import Stream, push_many
+from serving.runtime.streams import Stream, carry_from, push_many
+from serving.runtime.tasks import DecodeCtc, Task
 
 
 class Predictor:
@@ -96,12 +97,7 @@ class Predictor:
             blank: The class that stands for no label. -1 is the last.
             output: The name of the output with the scores, if that is not plain.
         """
-        engine, tensor = self._engine, self._engine.choose_output(output)
-        check_count("beam_size", beam_size)
-        blank, index = ctc.check_blank(tensor, blank), self.signature.outputs.index(tensor)
-        ran = engine.run(engine.records(records))
-        raise_first_fault(ran)
-        return ctc.decode([record.outputs[index] for record in ran], beam_size, blank)
+        return self._complete(DecodeCtc(beam_size, blank, output=output), records)
 
     def stream(self, state: Any = None) -> Stream:
         """Start a live sequence on a streaming export, from its initial state or from `state`."""
@@ -153,17 +149,17 @@ class Predictor:
         Returns:
             For each prompt, the new tokens as an int64 array.
         """
-        if temperature is None:
-            temperature = 0.0 if top_k is None and seed is None else 1.0
-        check_count("beam_size", beam_size)
-        if not 0 <= length_penalty < math.inf:
-            raise ServingError(f"length_penalty must be 0 or more, not {length_penalty}.")
-        if beam_size > 1 and temperature:
-            raise ServingError("Beam search does not sample. Leave out temperature, top_k and seed.")
-        rollout = Rollout(self._engine, prompts, states, output)
-        if beam_size > 1:
-            return generation.search(rollout, max_tokens, beam_size, stop_token, length_penalty)
-        return generation.generate(rollout, max_tokens, temperature, top_k, stop_token, seed)
+        task = Generate(
+            max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            stop_token=stop_token,
+            seed=seed,
+            output=output,
+            beam_size=beam_size,
+            length_penalty=length_penalty,
+        )
+        return self._complete(task, prompts, states)
 
     def forecast(
         self, histories: Any, steps: int, *, states: Sequence[Any] | None = None, output: str | None = None
@@ -172,4 +168,20 @@ class Predictor:
 
         Each prediction becomes the next input. `states` and `output` are as for `generate`.
         """
-        return generation.forecast(Rollout(self._engine, histories, states, output), steps)
+        return self._complete(Forecast(steps, output=output), histories, states)
+
+    def _complete(self, task: Task, given: Any, states: Sequence[Any] | None = None) -> list[np.ndarray]:
+        engine = self._engine
+        task.outputs(engine)
+        records = engine.records(given)
+        check_seed(getattr(task, "seed", None), len(records))
+        if states is not None and len(states) != len(records):
+            raise ServingError(f"Got {len(states)} states for {len(records)} prompts. Give one for each.")
+        for index, record in enumerate(records):
+            record.position, record.state = (
+                index,
+                None if states is None else carry_from(engine, states[index]),
+            )
+        task.run(engine, records)
+        raise_first_fault(records)
+        return [record.outputs[0] for record in records]

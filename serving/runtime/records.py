@@ -33,7 +33,9 @@ class Record:
         end: For a window, the time of its last step.
         state: For a stream's chunk, the state before it, and once it has outputs, the state after it.
         is_last: Whether that chunk is the stream's last.
-        outputs: One array for each of the model's outputs.
+        last_class: Its likeliest class at the step before, and then at its last step, for CTC.
+        position: How many records come before it, from which its random numbers follow.
+        outputs: One array for each of the model's outputs, or of the task's.
     """
 
     arrays: Arrays = ()
@@ -45,6 +47,8 @@ class Record:
     state: Carry | None = None
     outputs: Arrays = ()
     is_last: bool = False
+    last_class: int | None = None
+    position: int = 0
 
 
 def raise_first_fault(records: Iterable[Record]) -> None:
@@ -227,7 +231,7 @@ def as_array(tensor: Tensor, value: Any) -> np.ndarray:
     if value is None or (isinstance(value, np.ndarray) and np.ma.is_masked(value)):
         if not tensor.allow_missing:
             raise RecordError(f"input {tensor.name!r} has missing values. {_FILL_IN}")
-        value = value if value is None else np.where(value.mask, None, value.data)
+        value = value if value is None else np.where(np.ma.getmask(value), np.array(None), value)
     names = None if type(value) is list else dataframes.column_names(value)
     if names and len(names) > 1 and not tensor.features:
         raise RecordError(

@@ -79,7 +79,12 @@ def check_providers(providers: Providers | None) -> Providers:
 
 
 def open_session(
-    content: bytes, path: Path, threads: int, providers: Providers = (CPU,), **settings: Any
+    content: bytes,
+    path: Path,
+    threads: int,
+    providers: Providers = (CPU,),
+    is_shared: bool = False,
+    **settings: Any,
 ) -> onnxruntime.InferenceSession:
     """Load the model that was read from `path`. `settings` are attributes of `SessionOptions`."""
     options = onnxruntime.SessionOptions()
@@ -88,6 +93,7 @@ def open_session(
         setattr(options, name, value)
     folder = str(path.resolve().parent)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    options.add_session_config_entry("session.force_spinning_stop", str(int(is_shared)))
     try:
         session = onnxruntime.InferenceSession(content, options, list(providers), enable_fallback=False)
     except Exception as error:  # onnxruntime's errors share no narrower base

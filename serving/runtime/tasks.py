@@ -1,21 +1,58 @@
-"""What a job makes of each record."""
+"""What is made of each record, the same from Python, on files and over HTTP."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
-from serving.errors import RecordError
-from serving.runtime.decoding import classes
-from serving.runtime.engine import Engine
+import numpy as np
+
+from serving.errors import RecordError, check_count
+from serving.runtime.decoding import classes, ctc
+from serving.runtime.decoding.classes import Spelling
+from serving.runtime.engine import Engine, Threads
 from serving.runtime.records import Record
-from serving.signature import Tensor
+from serving.signature import OWN_CLOCK, Tensor
+
+
+class Task(ABC):
+    """`Predict`, `DecodeCtc`, `Generate` or `Forecast`."""
+
+    @property
+    def added_steps(self) -> int:
+        """The steps that the model runs for a record, beyond the record's own."""
+        return 0
+
+    @property
+    def uses_positions(self) -> bool:
+        """Whether a result depends on `Record.position`."""
+        return False
+
+    @abstractmethod
+    def outputs(self, engine: Engine) -> Sequence[Tensor]:
+        """What `run` gives each record. Raises ServingError if the task does not suit the model."""
+
+    @abstractmethod
+    def run(self, engine: Engine, records: Sequence[Record], threads: Threads = "any") -> None:
+        """Give each record its outputs or a fault."""
+
+
+class OnePass(Task):
+    """The model runs once, and its outputs are then read."""
+
+    @abstractmethod
+    def decode(self, engine: Engine, records: Sequence[Record]) -> None:
+        """Put the task's outputs, or a fault, in place of the model's."""
+
+    def run(self, engine: Engine, records: Sequence[Record], threads: Threads = "any") -> None:
+        engine.run(records, threads)
+        self.decode(engine, [record for record in records if not record.fault])
 
 
 @dataclass(frozen=True)
-class Predict:
+class Predict(OnePass):
     """The model's outputs, and then the likeliest class of each one whose classes have names."""
 
     def outputs(self, engine: Engine) -> Sequence[Tensor]:
-        """What `run` gives each record."""
         outputs = engine.signature.outputs
         named = [tensor for tensor in outputs if tensor.classes]
         is_plain = len(named) == 1 and all(tensor.name != "label" for tensor in outputs)
@@ -24,19 +61,49 @@ class Predict:
             *(classes.label_tensor(t, "label" if is_plain else f"{t.name}_label") for t in named),
         ]
 
-    def run(self, engine: Engine, records: Sequence[Record]) -> None:
-        """Give each record its outputs or a fault."""
-        engine.run(records, "one a batch")
+    def decode(self, engine: Engine, records: Sequence[Record]) -> None:
         named = [(index, tensor) for index, tensor in enumerate(engine.signature.outputs) if tensor.classes]
         for record in records if named else ():
             try:
-                if record.outputs:
-                    record.outputs = [
-                        *record.outputs,
-                        *(classes.labels(t, record.outputs[i]) for i, t in named),
-                    ]
+                record.outputs = [*record.outputs, *(classes.labels(t, record.outputs[i]) for i, t in named)]
             except RecordError as error:
                 record.outputs, record.fault = (), error.cause
 
 
-Task = Predict
+@dataclass(frozen=True)
+class DecodeCtc(OnePass):
+    """Decode a model that was trained with CTC. The arguments are those of `Predictor.decode_ctc`.
+
+    The outputs are `labels` and, if the export names its classes, their `text`.
+    """
+
+    beam_size: int = 1
+    blank: int = 0
+    _: KW_ONLY
+    output: str | None = None
+
+    def __post_init__(self) -> None:
+        check_count("beam_size", self.beam_size)
+
+    def outputs(self, engine: Engine) -> Sequence[Tensor]:
+        return self._plan(engine)[2].tensors(Tensor("labels", "int64", (None,), OWN_CLOCK))
+
+    def decode(self, engine: Engine, records: Sequence[Record]) -> None:
+        index, blank, spelling = self._plan(engine)
+        for record in records:
+            if not np.isfinite(record.outputs[index].max(1)).all():
+                record.outputs, record.fault = (), "the model's scores are not finite."
+        sound = [record for record in records if not record.fault]
+        if self.beam_size > 1:
+            found = ctc.search([record.outputs[index] for record in sound], self.beam_size, blank)
+            for record, labels in zip(sound, found, strict=True):
+                record.outputs = spelling.outputs(labels)
+            return
+        for record in sound:
+            labels, record.last_class = ctc.greedy(record.outputs[index], blank, record.last_class)
+            record.outputs = spelling.outputs(labels)
+
+    def _plan(self, engine: Engine) -> tuple[int, int, Spelling]:
+        tensor = engine.choose_output(self.output)
+        blank = ctc.check_blank(tensor, self.blank)
+        return engine.signature.outputs.index(tensor), blank, Spelling.of(tensor, blank=blank)

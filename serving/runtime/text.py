@@ -74,7 +74,7 @@ class _Vocabulary:
         first, buckets = self._text.unknown, self._text.buckets
         default = repeat(first if buckets == 1 else -1)
         ids = np.fromiter(map(self._ids.get, words, default), np.int64, len(words))
-        for place in np.flatnonzero(ids < 0) if buckets != 1 else ():
+        for place in np.flatnonzero(ids < 0).tolist() if buckets != 1 else ():
             if not buckets:
                 raise RecordError(
                     f"input {name!r} holds {words[place].decode()!r:.80}, which is not in the model's "

@@ -1,10 +1,14 @@
-"""The routes."""
+"""The ASGI application: access, the routes, and what is logged and counted of each call."""
 
+import asyncio
 import logging
+import os
+import re
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
-from pathlib import Path
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -12,126 +16,202 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from serving.errors import ServingError, SessionError
+from serving.cores import usable_cores
+from serving.errors import ServingError
+from serving.runtime.session import Providers
 from serving.server import protocol
+from serving.server.access import Keys
 from serving.server.admission import Admission, Place
 from serving.server.batcher import Batcher
+from serving.server.call import Call
+from serving.server.inference import Inference, TokenEvents
 from serving.server.limits import Limits, Refusal
-from serving.server.live import LiveStreams
+from serving.server.live import LiveStream, LiveStreams
+from serving.server.log import Log
 from serving.server.metrics import Metrics
+from serving.server.repository import Repository
 from serving.server.served import Served
 from serving.version import version
 
+POLL_SECONDS = 0.5
+BYTE_SECONDS = 3e-9  # to parse JSON
+EXTENSIONS = ["binary_tensor_data", "classification", "sequence", "parameters"]
+_INFERENCE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/(infer|generate_stream)")
+_OPEN = ("/v2/health/live", "/v2/health/ready")
+
 
 def create_app(
-    paths: Sequence[str | Path], limits: Limits | None = None, threads: int | None = None
-) -> ASGIApp:
-    """Load the models and return an ASGI application that serves each under its file's stem."""
-    server = _Server([Served(Path(path), threads) for path in paths], limits or Limits())
-    about = {"name": "gated-serving", "version": version(), "extensions": ["binary_tensor_data", "sequence"]}
-    routes = [
-        Route(f"/v2/models/{{name}}{versioned}{ending}", endpoint, methods=[method])
-        for ending, endpoint, method in (
-            ("/infer", server.model_ready, "POST"),  # reached only by an unknown model or version
-            ("/ready", server.model_ready, "GET"),
-            ("", server.model_metadata, "GET"),
-        )
-        for versioned in ("", "/versions/{version}")
-    ]
-    routes += [
-        Route("/v2", JSONResponse(about), methods=["GET"]),
-        Route("/v2/health/live", JSONResponse({"live": True}), methods=["GET"]),
-        Route("/v2/health/ready", JSONResponse({"ready": True}), methods=["GET"]),
-        Route("/metrics", server.report),
-    ]
-    others = Starlette(routes=routes, exception_handlers={Refusal: _handle, HTTPException: _handle})
-    inference = {
-        f"/v2/models/{name}{versioned}/infer": model
-        for name, model in server.models.items()
-        for versioned in ("", "/versions/1")
-    }
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        # Inference goes around Starlette's layers, which would cost a small model more than its arithmetic.
-        if scope.get("method") == "POST" and (model := inference.get(scope["path"])):
-            await server.infer(model, dict(scope["headers"]), receive, send)
-        else:
-            await others(scope, receive, send)
-
-    return app
+    paths: Sequence[str | os.PathLike[str]],
+    limits: Limits | None = None,
+    threads: int | None = None,
+    *,
+    providers: Providers | None = None,
+    api_key_file: str | os.PathLike[str] | None = None,
+    log_requests: bool = False,
+) -> "Server":
+    """Load exports and model repositories, and return an ASGI application that serves them."""
+    keys = Keys(api_key_file)
+    log = Log(keys.redact)
+    repository = Repository(paths, threads, providers, log)
+    return Server(repository, keys, log, limits or Limits(), threads or usable_cores(), log_requests)
 
 
-class _Server:
-    def __init__(self, models: Sequence[Served], limits: Limits) -> None:
-        self.models = {model.name: model for model in models}
-        if len(self.models) < len(models):
-            raise ServingError("Two models have the same name, which is the file's stem. Rename one.")
-        self.limits, self.metrics = limits, Metrics()
-        self.admission = Admission(limits)
-        self.streams = LiveStreams(limits, self.metrics.expired.inc)
-        self.batcher = Batcher(models[0].engine.model.threads, self.metrics.batched)
+class Server:
+    """Made by `create_app`. From its first call until `close`, a thread follows the models' files."""
 
-    async def infer(self, model: Served, asked: protocol.Headers, receive: Receive, send: Send) -> None:
-        start, status = time.perf_counter(), 200
+    def __init__(
+        self, repository: Repository, keys: Keys, log: Log, limits: Limits, threads: int, log_requests: bool
+    ) -> None:
+        self.repository, self.log = repository, log
+        self._keys, self._limits, self._log_requests = keys, limits, log_requests
+        self._metrics, self._admission, self._batcher = Metrics(), Admission(limits), Batcher(threads)
+        self._streams = LiveStreams(limits, self._metrics.expired.inc)
+        self._inference = Inference(self._batcher, limits, self._metrics.batched)
+        self._others = self._starlette()
+        self._watcher: threading.Thread | None = None
+        self._woken, self._is_closed = threading.Event(), False
+
+    def reload(self) -> None:
+        """Have the models' files and the keys read again at once."""
+        self._woken.set()
+
+    def close(self) -> None:
+        """Stop following the files."""
+        self._is_closed = True
+        self._woken.set()
+        if self._watcher:
+            self._watcher.join()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._watcher is None:
+            self._watcher = threading.Thread(target=self._watch, name="repository", daemon=True)
+            self._watcher.start()
+        if scope["type"] != "http":
+            return await self._others(scope, receive, send)
+        call, start = Call(scope, receive, send, self._limits.body_seconds), time.perf_counter()
+        route = _INFERENCE.fullmatch(call.path) if scope["method"] == "POST" else None
         try:
-            with Place(self.admission) as place:
-                request = protocol.decode(await place.read(asked, receive), asked.get(protocol.HEADER_LENGTH))
-                body, headers = await self._answer(model, request)
+            if call.path not in _OPEN:
+                self._keys.check(call.headers.get(b"authorization", b""))
+            if route:  # around Starlette's layers, which would cost a small model more than its arithmetic
+                await self._infer(call, *route.groups())
+            else:
+                await self._others({**scope, "call": call}, receive, call.send)
         except Exception as error:
-            failure = _failure(error)
-            status, body, headers = failure.status_code, bytes(failure.body), dict(failure.raw_headers)
-        self.metrics.answered(model.name, status, time.perf_counter() - start)
-        headers = {**headers, b"content-length": b"%d" % len(body)}
-        await send({"type": "http.response.start", "status": status, "headers": headers.items()})
-        await send({"type": "http.response.body", "body": body})
-
-    async def model_ready(self, http: Request) -> Response:
-        return JSONResponse({"name": self._model(http).name, "ready": True})
-
-    async def model_metadata(self, http: Request) -> Response:
-        return JSONResponse(self._model(http).metadata())
-
-    async def report(self, http: Request) -> Response:
-        self.metrics.queue.set(self.admission.requests)
-        self.metrics.streams.set(len(self.streams))
-        return Response(generate_latest(self.metrics.registry), headers={"content-type": CONTENT_TYPE_LATEST})
-
-    async def _answer(self, model: Served, request: protocol.Request) -> tuple[bytes, protocol.Headers]:
-        records, values = model.records(request, self.limits)
-        if request.sequence_id is None:
-            await self.batcher.run(model, records, values)
-        else:
-            model.engine.require_streaming()
-            if len(records) != 1:
-                raise Refusal(f"A request of a stream holds one row, not {len(records)}.")
-            await self.streams.advance(
-                model, request, records[0], partial(self.batcher.run, model, records, values)
+            await call.fail(error)
+        seconds = time.perf_counter() - start
+        if route:
+            self._metrics.answered(
+                route[1] if route[1] in self.repository.models else "", call.status, seconds
             )
-        return protocol.encode(model.name, request, model.blocks(request, records))
+        if call.error or self._log_requests:
+            call.write(self.log, seconds)
 
-    def _model(self, http: Request) -> Served:
-        name = http.path_params["name"]
-        if name not in self.models:
-            raise Refusal(f"There is no model {name!r:.80}. This server has {list(self.models)}.", 404)
-        if http.path_params.get("version", "1") != "1":
-            raise Refusal(f"Model {name!r} has version 1 only.", 404)
-        return self.models[name]
+    async def _infer(self, call: Call, name: str, number: str | None, action: str) -> None:
+        is_streamed, find = action == "generate_stream", partial(self.repository.find, name, number)
+        with Place(self._admission) as place:
+            if name not in self.repository.models and not self._streams.has_any(name):
+                find()  # refuses before the body is read
+            body, length = (
+                await place.read(call.headers, call.receive),
+                call.headers.get(protocol.HEADER_LENGTH),
+            )
+            # Raw numbers need no parsing, but raw strings do.
+            is_raw = length is not None and len(length) < 5 and b"BYTES" not in body[:10_000]
+            arguments = body, length, self._limits, "generate" if is_streamed else None
+            request = await self._batcher.call(
+                len(body) * BYTE_SECONDS * (not is_raw), protocol.decode, *arguments
+            )
+            call.id = request.id
+            if not request.parameters.sequence_id:
+                return await self._answer(call, find(), request, None, is_streamed)
+            async with self._streams.turn(name, request.parameters, find) as stream:
+                if number not in (None, stream.model.version):
+                    raise Refusal(f"This sequence began on version {stream.model.version}, and stays on it.")
+                await self._answer(call, stream.model, request, stream, is_streamed)
 
+    async def _answer(
+        self,
+        call: Call,
+        model: Served,
+        request: protocol.Request,
+        stream: LiveStream | None,
+        is_streamed: bool,
+    ) -> None:
+        call.model = model
+        events = TokenEvents(model, request) if is_streamed else None
+        try:
+            answer = await self._inference.answer(model, request, stream, partial(call.on_slice, events))
+        finally:
+            call.stop_listening()
+        await (call.send_events(events.event(done=True), is_last=True) if events else call.respond(*answer))
 
-def _failure(error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        return JSONResponse({"error": error.detail}, error.status_code, error.headers)
-    if isinstance(error, Refusal):
-        return JSONResponse(
-            {"error": str(error)}, error.status, {"retry-after": "1"} if error.status == 429 else None
-        )
-    if isinstance(error, ServingError) and not isinstance(error, SessionError):
-        return JSONResponse({"error": str(error)}, 400)
-    logging.getLogger(__name__).error("A request failed.", exc_info=error)
-    return JSONResponse({"error": "The server failed on this request. Its log has the cause."}, 500)
+    def _watch(self) -> None:
+        while not self._is_closed:
+            if at_once := self._woken.wait(POLL_SECONDS):
+                self._woken.clear()
+                if self._is_closed:
+                    return
+                self.log(logging.INFO, "reloading")
+                try:
+                    self._keys.read()
+                except ServingError as error:
+                    self.log(logging.ERROR, "keys_failed", error=str(error))
+            self.repository.refresh(at_once)
 
+    def _starlette(self) -> Starlette:
+        def model(http: Request) -> Served:
+            return self.repository.find(http.path_params["name"], http.path_params.get("version"))
 
-async def _handle(http: Request, error: Exception) -> Response:
-    return _failure(error)
+        async def metadata(http: Request) -> Response:
+            found = model(http)
+            return JSONResponse(found.metadata(list(self.repository.models.get(found.name, ()))))
+
+        async def model_ready(http: Request) -> Response:
+            return JSONResponse({"name": model(http).name, "ready": True})
+
+        async def ready(http: Request) -> Response:
+            return JSONResponse(
+                {"ready": bool(self.repository.models)}, 200 if self.repository.models else 503
+            )
+
+        async def index(http: Request) -> Response:
+            return JSONResponse(self.repository.index())
+
+        async def report(http: Request) -> Response:
+            self._metrics.queue.set(self._admission.requests)
+            self._metrics.streams.set(len(self._streams))
+            return Response(
+                generate_latest(self._metrics.registry), headers={"content-type": CONTENT_TYPE_LATEST}
+            )
+
+        async def refuse(http: Request, error: Exception) -> Response:
+            return http.scope["call"].refusal(error)
+
+        @asynccontextmanager
+        async def lifespan(_: Starlette) -> AsyncIterator[None]:
+            yield
+            await asyncio.to_thread(self.close)
+
+        routes = [
+            Route(f"/v2/models/{{name}}{versioned}{ending}", endpoint, methods=[method])
+            for ending, endpoint, method in (
+                ("/infer", model_ready, "POST"),  # only so that another method is told 405
+                ("/generate_stream", model_ready, "POST"),
+                ("/ready", model_ready, "GET"),
+                ("", metadata, "GET"),
+            )
+            for versioned in ("", "/versions/{version}")
+        ]
+        about = {"name": "gated-serving", "version": version(), "extensions": EXTENSIONS}
+        routes += [
+            Route("/v2", JSONResponse(about), methods=["GET"]),
+            Route("/v2/health/live", JSONResponse({"live": True}), methods=["GET"]),
+            Route("/v2/health/ready", ready),
+            Route("/v2/repository/index", index, methods=["POST"]),
+            Route("/metrics", report),
+        ]
+        handlers = {Refusal: refuse, HTTPException: refuse}
+        return Starlette(routes=routes, exception_handlers=handlers, lifespan=lifespan)

@@ -1,87 +1,106 @@
-"""Joins the requests that wait for a core into batches. No request ever waits for company."""
+"""Gives work to threads, in batches of what is waiting. No request ever waits for company.
+
+Work waits in one of several lanes by the time that it should take, and each lane has its own threads. So a
+request waits only for others of about its size, and the operating system shares the cores among the lanes.
+"""
 
 import asyncio
-import time
-from collections.abc import Callable, Sequence
+from bisect import bisect
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-from serving.runtime.records import Record, raise_first_fault
-from serving.server.served import Served
+T = TypeVar("T")
 
-# The values that a thread takes on in one turn, so that a small request never waits long for a large one.
-TURN_VALUES = 2**18
-# On an idle server, a turn gets every core if it would take longer than this at its model's last pace.
-WIDE_SECONDS = 1e-3
+# The seconds of work at which each further lane starts. A batch holds no more than its lane's bound.
+LANES = (0.01, 0.08, 0.64)
+# Work that is quicker than this stays on the event loop, as handing it over would take longer.
+INLINE_SECONDS = 1e-3
+# On an idle server, a job that takes longer than this gets every core.
+WIDE_SECONDS = 2e-3
+
+Work = Callable[[list[Any], bool], Any]
+"""Does some jobs' items together, and is told whether it may use every core."""
+
+
+@dataclass(eq=False, slots=True)
+class _Job:
+    work: Work
+    kind: Hashable
+    item: Any
+    seconds: float
+    answer: asyncio.Future[Any]
 
 
 @dataclass(eq=False)
-class _Job:
-    model: Served
-    records: Sequence[Record]
-    values: int
-    answer: asyncio.Future[None]
-
-    @property
-    def kind(self) -> tuple[Served, bool]:
-        """Equal for jobs that may share a batch."""
-        return self.model, self.records[0].state is None
+class _Lane:
+    bound: float
+    waiting: list[_Job] = field(default_factory=list)
+    running: int = 0
+    is_due: bool = False
 
 
 class Batcher:
-    """Runs a batch on each of `threads` threads. Use it from the event loop only."""
+    """Runs up to `threads` batches at once in each lane. Use it from the event loop only."""
 
-    def __init__(self, threads: int, on_batch: Callable[[str, int], None]) -> None:
-        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="batch")
-        self._threads, self._running = threads, 0
-        self._waiting: list[_Job] = []
-        self._on_batch = on_batch
-        self._pace: dict[Served, float] = {}  # seconds a value
+    def __init__(self, threads: int) -> None:
+        self._threads, self._lanes = threads, [_Lane(bound) for bound in (*LANES, 0)]
+        self._pool = ThreadPoolExecutor(threads * len(self._lanes), thread_name_prefix="batch")
 
-    async def run(self, model: Served, records: Sequence[Record], values: int) -> None:
-        """Give a request's checked records their outputs, or raise RecordError."""
-        loop = asyncio.get_running_loop()
-        self._waiting.append(job := _Job(model, records, values, loop.create_future()))
-        if self._running < self._threads:
-            loop.call_soon(self._dispatch)  # after the other requests that arrived in this turn of the loop
-        await job.answer
-        raise_first_fault(records)
+    def submit(self, work: Work, kind: Hashable, item: Any, seconds: float) -> asyncio.Future[Any]:
+        """Have `work` done on `item`, along with those of any waiting jobs of the same kind."""
+        loop, lane = asyncio.get_running_loop(), self._lanes[bisect(LANES, seconds)]
+        lane.waiting.append(job := _Job(work, kind, item, seconds, loop.create_future()))
+        if lane.running < self._threads and not lane.is_due:
+            lane.is_due = True
+            loop.call_soon(self._dispatch, lane)  # after the other requests of this turn of the loop
+        return job.answer
 
-    def _dispatch(self) -> None:
-        while self._waiting and self._running < self._threads:
-            jobs = self._take()
-            model, records = jobs[0].model, [record for job in jobs for record in job.records]
-            is_long = jobs[0].values * self._pace.get(model, WIDE_SECONDS / TURN_VALUES) > WIDE_SECONDS
-            alone = not self._running and not self._waiting and len(jobs) == 1 and is_long
-            self._running += 1
-            self._on_batch(model.name, len(records))
-            run = partial(model.engine.run, records, "any" if alone else "caller", checked=True)
-            call = asyncio.get_running_loop().run_in_executor(self._pool, run)
-            call.add_done_callback(partial(self._deliver, jobs, time.perf_counter()))
+    async def call(self, seconds: float, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function that takes about so long, without holding up other requests."""
+        if seconds < INLINE_SECONDS:
+            return function(*arguments)
+        return await self.submit(lambda *_: function(*arguments), object(), None, seconds)
 
-    def _take(self) -> list[_Job]:
+    def _dispatch(self, lane: _Lane) -> None:
+        lane.is_due = False
+        while lane.waiting and lane.running < self._threads:
+            jobs = self._take(lane)
+            is_wide = len(jobs) == 1 and jobs[0].seconds > WIDE_SECONDS
+            is_wide = is_wide and not any(own.running or own.waiting for own in self._lanes)
+            lane.running += 1
+            self._pool.submit(self._run, asyncio.get_running_loop(), lane, jobs, is_wide)
+
+    def _take(self, lane: _Lane) -> list[_Job]:
         """Remove the oldest job, and later ones of its kind up to this thread's share of the work."""
-        oldest, *later = self._waiting
-        share = sum(job.values for job in self._waiting) // (self._threads - self._running)
-        room = min(share, TURN_VALUES) - oldest.values
-        jobs, self._waiting = [oldest], []
+        oldest, *later = lane.waiting
+        share = sum(job.seconds for job in lane.waiting) / (self._threads - lane.running)
+        room = min(max(share, INLINE_SECONDS), lane.bound) * 1.001 - oldest.seconds
+        jobs, lane.waiting = [oldest], []
         for job in later:
-            if job.values <= room and job.kind == oldest.kind:
+            if job.seconds <= room and job.kind == oldest.kind:
                 jobs.append(job)
-                room -= job.values
+                room -= job.seconds
             else:
-                self._waiting.append(job)
+                lane.waiting.append(job)
         return jobs
 
-    def _deliver(self, jobs: Sequence[_Job], began: float, call: asyncio.Future[Sequence[Record]]) -> None:
-        self._pace[jobs[0].model] = (time.perf_counter() - began) / max(1, sum(job.values for job in jobs))
-        self._running -= 1
-        self._dispatch()
+    def _run(self, loop: asyncio.AbstractEventLoop, lane: _Lane, jobs: list[_Job], is_wide: bool) -> None:
+        try:
+            result = jobs[0].work([job.item for job in jobs], is_wide)
+        except Exception as error:
+            loop.call_soon_threadsafe(self._deliver, lane, jobs, None, error)
+        else:
+            loop.call_soon_threadsafe(self._deliver, lane, jobs, result, None)
+
+    def _deliver(self, lane: _Lane, jobs: list[_Job], result: Any, error: Exception | None) -> None:
+        lane.running -= 1
+        self._dispatch(lane)
         for job in jobs:
             if job.answer.cancelled():
                 continue
-            if error := call.exception():
+            if error:
                 job.answer.set_exception(error)
             else:
-                job.answer.set_result(None)
+                job.answer.set_result(result)

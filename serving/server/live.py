@@ -3,21 +3,40 @@
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from serving.runtime.carry import Carry
 from serving.runtime.records import Record
 from serving.server.limits import Limits, Refusal
-from serving.server.protocol import Request
+from serving.server.protocol import Parameters
 from serving.server.served import Served
 
 Key = tuple[str, int | str | None]
 
 
 @dataclass
+class LiveStream:
+    """A stream during one request, on the version that it began with."""
+
+    model: Served
+    state: Carry
+    last_class: int | None = None
+    is_ending: bool = False
+
+    def lend(self, chunk: Record) -> None:
+        """Have a record go on from here."""
+        chunk.state, chunk.last_class, chunk.is_last = self.state, self.last_class, self.is_ending
+
+    def keep(self, chunk: Record) -> None:
+        """Go on from the end of a record, once nothing can fail its request."""
+        self.state, self.last_class = chunk.state or self.state, chunk.last_class
+
+
+@dataclass
 class _Entry:
-    state: Carry | None = None  # None before the start succeeds and after the end
+    stream: LiveStream | None = None  # None before the start succeeds and after the end
     last_used: float = 0.0
     requests: int = 0
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -35,14 +54,20 @@ class LiveStreams:
         self._expire()
         return len(self._entries)
 
-    async def advance(
-        self, model: Served, request: Request, chunk: Record, run: Callable[[], Awaitable[None]]
-    ) -> None:
-        """Give `chunk` the stream's state and call `run`; keep the next state only if it succeeds."""
-        key = (model.name, request.sequence_id)
+    def has_any(self, name: str) -> bool:
+        """Whether a model has open streams, which go on even if it is unloaded."""
+        return any(key[0] == name for key in self._entries)
+
+    @asynccontextmanager
+    async def turn(
+        self, name: str, parameters: Parameters, find: Callable[[], Served]
+    ) -> AsyncIterator[LiveStream]:
+        """Wait for a request's turn. `find` gives the model for a start. A failure changes nothing."""
+        key = (name, parameters.sequence_id)
         self._expire()
         if key not in self._entries:
-            if not request.sequence_start:
+            find()
+            if not parameters.sequence_start:
                 raise self._not_open(key)
             if len(self._entries) >= self._limits.max_streams:
                 raise Refusal(
@@ -55,17 +80,19 @@ class LiveStreams:
         entry.requests += 1
         try:
             async with entry.turn:
-                chunk.state = model.engine.initial if request.sequence_start else entry.state
-                if chunk.state is None:
+                stream = entry.stream
+                if parameters.sequence_start:
+                    stream = LiveStream(model := find(), model.engine.initial)
+                if stream is None:
                     raise self._not_open(key)
-                chunk.is_last = request.sequence_end
-                await run()
-                entry.state = None if request.sequence_end else chunk.state
+                stream.is_ending = parameters.sequence_end
+                yield stream
+                entry.stream = None if parameters.sequence_end else stream
                 self._expired.pop(key, None)
         finally:
             entry.requests -= 1
             self._touch(key)
-            if entry.state is None and not entry.requests:
+            if entry.stream is None and not entry.requests:
                 del self._entries[key]
 
     def _touch(self, key: Key) -> None:

@@ -1,165 +1,198 @@
-"""The wire format: JSON, optionally followed by raw tensors."""
+"""Requests and answers of the Open Inference Protocol: JSON, optionally followed by raw tensors."""
 
-import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal
 
+import msgspec
 import numpy as np
-import orjson
+from msgspec import Meta, Raw, Struct
 
 from serving import jsonio
-from serving.runtime.records import as_array
-from serving.server.limits import Refusal
+from serving.runtime.generation import Forecast, Generate
+from serving.runtime.tasks import DecodeCtc, Predict, Task
+from serving.server import tensors
+from serving.server.limits import MAX_BEAMS, Limits, Refusal
 from serving.signature import Tensor
 
-T = TypeVar("T")
+Headers = dict[bytes, bytes]
 
 HEADER_LENGTH = b"inference-header-content-length"
-DTYPES = {
-    "BOOL": np.dtype(bool),
-    **{f"FP{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
-    **{f"INT{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
-    **{f"UINT{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
-}
-DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
-Headers = dict[bytes, bytes]
 JSON: Headers = {b"content-type": b"application/json"}
-MAX_ID, MAX_RANK = 256, 16
-_KINDS = {dict: "an object", list: "an array", str: "a string", bool: "true or false", int: "an integer"}
+MAX_TENSORS, MAX_FIELD = 1024, 2**16  # of a request; bytes in its parameters or in a shape
+TASKS: dict[str, Any] = {"generate": Generate, "forecast": Forecast, "decode_ctc": DecodeCtc}
+_PREDICT = Predict()
+_Name = Annotated[str, Meta(max_length=256)]
 
 
-@dataclass
+class _InputParameters(Struct, frozen=True, gc=False):
+    binary_data_size: Annotated[int, Meta(ge=0)] | None = None
+
+
+class _Input(Struct, gc=False):
+    name: _Name
+    datatype: _Name
+    shape: Raw
+    data: Raw = Raw()
+    parameters: _InputParameters | None = None
+
+
+class Wishes(Struct, frozen=True, gc=False):
+    """How a request wants an output."""
+
+    binary_data: bool | None = None
+    classification: Annotated[int, Meta(ge=0)] = 0
+    shared_memory_region: str | None = None
+
+
+class _Output(Struct, gc=False):
+    name: _Name
+    parameters: Wishes | None = None
+
+
+class Parameters(Struct, frozen=True, gc=False):
+    """A request's own parameters. Those of its task lie beside them."""
+
+    binary_data_output: bool = False
+    sequence_id: int | _Name | None = None
+    sequence_start: bool = False
+    sequence_end: bool = False
+    task: Literal["generate", "forecast", "decode_ctc"] | None = None
+    max_tokens: Raw = Raw()
+
+
+class _Message(Struct, gc=False):
+    inputs: Annotated[list[_Input], Meta(max_length=MAX_TENSORS)]
+    outputs: Annotated[list[_Output], Meta(max_length=MAX_TENSORS)] | None = None
+    id: Annotated[str, Meta(max_length=MAX_FIELD)] | None = None
+    parameters: Raw = Raw(b"{}")
+
+
+_MESSAGE = msgspec.json.Decoder(_Message)
+_PARAMETERS = msgspec.json.Decoder(Parameters | None)
+_SHAPE = msgspec.json.Decoder(Annotated[list[int], Meta(max_length=tensors.MAX_RANK)])
+_NO_PARAMETERS, NO_WISHES = Parameters(), Wishes()
+
+
+@dataclass(slots=True)
 class Request:
-    """A decoded inference request.
+    """A decoded inference request. With no `outputs`, it asks for all."""
 
-    Attributes:
-        outputs: The outputs asked for, none meaning all, and for each whether it goes as raw bytes.
-        binary: Whether outputs go as raw bytes when none is named.
-    """
-
+    size: int  # bytes
     id: str | None
     tensors: dict[str, np.ndarray]
-    outputs: dict[str, bool]
-    binary: bool
-    sequence_id: int | str | None
-    sequence_start: bool
-    sequence_end: bool
+    outputs: dict[str, Wishes]
+    parameters: Parameters
+    task: Task
 
 
 def describe(tensor: Tensor) -> dict[str, Any]:
     """A tensor's entry in a model's metadata."""
     shape = [-1, *(size or -1 for size in tensor.shape)]
-    return {"name": tensor.name, "datatype": DATATYPES[np.dtype(tensor.dtype)], "shape": shape}
+    return {"name": tensor.name, "datatype": tensors.DATATYPES[np.dtype(tensor.dtype)], "shape": shape}
 
 
-def decode(body: bytes, header_length: bytes | None) -> Request:
-    """Parse a request's body, or raise Refusal or RecordError."""
+def decode(body: bytes, header_length: bytes | None, limits: Limits, task: str | None = None) -> Request:
+    """Parse a request's body, or raise Refusal or ServingError. `task` is for one that names none."""
     split = len(body)
     if header_length is not None:
         split = int(header_length) if header_length.isdigit() and len(header_length) < 20 else 0
         if not 0 < split <= len(body):
             raise Refusal(f"Inference-Header-Content-Length must be the JSON's size, at most {len(body)}.")
-    text, raw = body[:split], memoryview(body)[split:]
-    try:
-        message = orjson.loads(text)
-    except orjson.JSONDecodeError as error:
-        raise Refusal(f"The request is not valid JSON, which has no NaN or Infinity: {error}.") from None
-
-    tensors = {}
-    for entry in _field(message, "inputs", list):
-        name, size = _field(entry, "name", str), _field(_parameters(entry), "binary_data_size", int, -1)
-        if name in tensors:
+    message, raw = _message(body[:split]), memoryview(body)[split:]
+    parameters = _part("parameters", message.parameters, _PARAMETERS) or _NO_PARAMETERS
+    if (parameters.sequence_start or parameters.sequence_end) and not parameters.sequence_id:
+        raise Refusal('sequence_start and sequence_end need a sequence_id other than 0 and "".')
+    outputs = {entry.name: entry.parameters or NO_WISHES for entry in message.outputs or ()}
+    if outputs and any(wishes.shared_memory_region for wishes in outputs.values()):
+        raise Refusal("The shared memory extension is not supported.")
+    given = {}
+    for entry in message.inputs:
+        name, datatype, shape = entry.name, entry.datatype, _part("shape", entry.shape, _SHAPE)
+        if name in given:
             raise Refusal(f"Input {name!r} is given twice.")
-        if size < 0:
-            tensors[name] = _from_json(name, entry, b"true" in text or b"false" in text)
+        if datatype not in tensors.DTYPES:
+            raise Refusal(
+                f"Input {name!r} has datatype {datatype!r:.20}. Use one of {', '.join(tensors.DTYPES)}."
+            )
+        if min(shape, default=1) < 1 or max(shape, default=1) >= 2**63:
+            raise Refusal(
+                f"Input {name!r} is empty or has a bad shape, {shape!r:.80}. Every size is 1 or more."
+            )
+        size = entry.parameters.binary_data_size if entry.parameters else None
+        if size is None:
+            given[name] = tensors.from_json(name, datatype, shape, bytes(entry.data), limits)
+        elif size > len(raw):
+            raise Refusal(
+                f"Input {name!r} has a binary_data_size of {size}, and the body has {len(raw)} left."
+            )
         else:
-            tensors[name], raw = _from_bytes(name, entry, size, raw), raw[size:]
+            given[name], raw = tensors.from_bytes(name, datatype, shape, raw[:size], limits), raw[size:]
     if len(raw):
         raise Refusal(f"The body has {len(raw)} bytes that belong to no input. Check each binary_data_size.")
-
-    parameters = _parameters(message)
-    binary = _field(parameters, "binary_data_output", bool, False)
-    outputs = {}
-    for entry in _field(message, "outputs", list, []):
-        wishes = _parameters(entry)
-        if wishes.get("classification") or wishes.get("shared_memory_region"):
-            raise Refusal("The classification and shared memory extensions are not supported.")
-        outputs[_field(entry, "name", str)] = _field(wishes, "binary_data", bool, binary)
-    sequence_id = parameters.get("sequence_id")
-    if sequence_id is not None and (type(sequence_id) not in (int, str) or len(str(sequence_id)) > MAX_ID):
-        raise Refusal(f"sequence_id must be an integer, or a string of up to {MAX_ID} characters.")
-    start, end = (_field(parameters, key, bool, False) for key in ("sequence_start", "sequence_end"))
-    if (start or end) and not sequence_id:
-        raise Refusal('sequence_start and sequence_end need a sequence_id other than 0 and "".')
-    request_id = _field(message, "id", str, "") or None
-    return Request(request_id, tensors, outputs, binary, sequence_id or None, start, end)
+    task = parameters.task or task or ("generate" if parameters.max_tokens else None)
+    return Request(
+        len(body), message.id, given, outputs, parameters, _task(task, message) if task else _PREDICT
+    )
 
 
-def encode(model: str, request: Request, results: Mapping[str, np.ndarray]) -> tuple[bytes, Headers]:
-    """Return a response's body and headers."""
-    entries, raw = [], []
-    for name, binary in (request.outputs or dict.fromkeys(results, request.binary)).items():
-        block = results[name]
-        entry: dict[str, Any] = {"name": name, "datatype": DATATYPES[block.dtype], "shape": block.shape}
-        if binary:
-            raw.append(block.tobytes())
-            entry["parameters"] = {"binary_data_size": block.nbytes}
+def _message(text: bytes) -> _Message:
+    try:
+        return _MESSAGE.decode(text)
+    except msgspec.ValidationError as error:
+        raise Refusal(f"The request does not follow the protocol: {error!s:.300}.") from None
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        # JSON has no NaN, but Python and tritonclient write it for a missing value.
+        outside_strings = re.compile(rb'((?:%b|[^"N]++)*+)([^"]{0,65536}+a?N?)' % tensors.STRING)
+        if b"NaN" in text and (spelled := outside_strings.sub(_with_nulls, text)) != text:
+            return _message(spelled)
+        raise Refusal(f"The request is not valid JSON, which has no Infinity: {error}.") from None
+
+
+def _with_nulls(found: re.Match[bytes]) -> bytes:
+    return found[1] + found[2].replace(b"NaN", b"null")
+
+
+def _part(name: str, text: Raw, decoder: msgspec.json.Decoder[Any]) -> Any:
+    if len(text) > MAX_FIELD:
+        raise Refusal(f"The request's {name!r} is over the limit of {MAX_FIELD} bytes.")
+    try:
+        return decoder.decode(text)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Refusal(f"The request's {name!r} cannot be used: {str(error).rstrip('.'):.300}.") from None
+
+
+def _task(name: str, message: _Message) -> Task:
+    task = _part("parameters", message.parameters, msgspec.json.Decoder(TASKS[name]))
+    if getattr(task, "beam_size", 1) > MAX_BEAMS:
+        raise Refusal(f"beam_size is over the limit of {MAX_BEAMS}.", 413)
+    return task
+
+
+def encode(about: bytes, request: Request, blocks: Mapping[str, np.ndarray]) -> tuple[list[bytes], Headers]:
+    """Return an answer's body, in pieces, and its headers. `about` has the model's name and version."""
+    text, raw = [opening(about, request) + b',"outputs":['], list[bytes]()
+    is_binary = False
+    for index, (name, block) in enumerate(blocks.items()):
+        entry = {"name": name, "datatype": tensors.DATATYPES[block.dtype], "shape": block.shape}
+        text.append(b"," * (index > 0) + jsonio.dumps(entry)[:-1])
+        binary = request.outputs.get(name, NO_WISHES).binary_data
+        if request.parameters.binary_data_output if binary is None else binary:
+            raw += (pieces := tensors.to_bytes(block))
+            text.append(b',"parameters":{"binary_data_size":%d}}' % sum(map(len, pieces)))
+            is_binary = True
         else:
-            entry["data"] = jsonio.array(block.ravel())
-        entries.append(entry)
-    echo = {} if request.id is None else {"id": request.id}
-    text = jsonio.dumps({"model_name": model, "model_version": "1", **echo, "outputs": entries})
-    if not raw:
+            text += [b',"data":[', *tensors.to_json(block), b"]}"]
+    text.append(b"]}")
+    if not is_binary:
         return text, JSON
-    return b"".join([text, *raw]), {
+    return text + raw, {
         b"content-type": b"application/octet-stream",
-        HEADER_LENGTH: b"%d" % len(text),
+        HEADER_LENGTH: b"%d" % sum(map(len, text)),
     }
 
 
-def _field(parent: Any, key: str, kind: type[T], default: T | None = None) -> T:
-    if type(parent) is not dict:
-        raise Refusal(f"Expected a JSON object with {key!r}, not {type(parent).__name__}.")
-    value = parent.get(key)
-    value = default if value is None else value
-    if type(value) is not kind:
-        raise Refusal(f"{key!r} must be {_KINDS[kind]}, and is {'missing' if value is None else 'not'}.")
-    return value
-
-
-def _parameters(parent: Any) -> dict[str, Any]:
-    return _field(parent, "parameters", dict, {})
-
-
-def _layout(name: str, entry: dict[str, Any]) -> tuple[np.dtype, list[int]]:
-    datatype, shape = _field(entry, "datatype", str), _field(entry, "shape", list)
-    if datatype not in DTYPES:
-        raise Refusal(f"Input {name!r} has datatype {datatype!r:.20}. Use one of {', '.join(DTYPES)}.")
-    if len(shape) > MAX_RANK or not all(type(size) is int and size > 0 for size in shape):
-        raise Refusal(f"Input {name!r} is empty or has a bad shape, {shape!r:.80}. Every size is 1 or more.")
-    return DTYPES[datatype], shape
-
-
-def _from_bytes(name: str, entry: dict[str, Any], size: int, raw: memoryview) -> np.ndarray:
-    dtype, shape = _layout(name, entry)
-    if not math.prod(shape) * dtype.itemsize == size <= len(raw):
-        raise Refusal(
-            f"Input {name!r} of shape {shape} needs {math.prod(shape) * dtype.itemsize} bytes, but its "
-            f"binary_data_size is {size} and the body has {len(raw)} left."
-        )
-    return np.frombuffer(raw[:size], dtype).reshape(shape)
-
-
-def _from_json(name: str, entry: dict[str, Any], may_hold_booleans: bool) -> np.ndarray:
-    (dtype, shape), data = _layout(name, entry), _field(entry, "data", list)
-    if may_hold_booleans and dtype.kind != "b":
-        jsonio.refuse_booleans(name, data)
-    array = as_array(Tensor(name, dtype.name, tuple(shape)), data)
-    if array.size != math.prod(shape) or (array.ndim > 1 and array.squeeze().shape != _squeezed(shape)):
-        raise Refusal(f"Input {name!r} declares shape {shape}, but its data has shape {list(array.shape)}.")
-    return array.reshape(shape)
-
-
-def _squeezed(shape: list[int]) -> tuple[int, ...]:
-    return tuple(size for size in shape if size != 1)
+def opening(about: bytes, request: Request) -> bytes:
+    """The start of a JSON object that says whose answer it is."""
+    return about[:-1] if request.id is None else about[:-1] + b',"id":' + jsonio.dumps(request.id)

@@ -1,5 +1,7 @@
 """Audio, randomness, inputs that fit one another, and small files."""
 
+import json
+
 import keras
 import numpy as np
 import onnxruntime
@@ -11,6 +13,7 @@ from onnxruntime.quantization import quantize_dynamic
 import keras_gated as kg
 import serving
 from tests.registry import alone, assert_close, normal, ragged, randomized
+from tests.serving.client import message, send, serve
 
 
 def keras_stft(x):
@@ -171,3 +174,21 @@ def test_a_plain_session_is_silent_and_can_ask_for_lengths(tmp_path, capfd):
     expected = alone(model, [x[0, :2], x[1]])
     assert_close(list(session.run(None, {"x": x, "x_lengths": np.int32([2, 6])})[0]), expected)
     assert_close(serving.Predictor(path).predict([x[0, :2], x[1]]), expected)
+
+
+def test_gaps_and_attention_over_http(tmp_path):
+    x = keras.Input((None, 2), name="x")
+    h = kg.GRU(4, return_sequences=True)(ops.where(ops.isnan(x), 0.5, x))
+    model = randomized(keras.Model(x, layers.Dense(3, name="y")(layers.MultiHeadAttention(2, 3)(h, h))))
+    path = kg.export_onnx(model, tmp_path / "model.onnx", allow_missing=True, classes=list("abc")).path
+    block = np.float32([[[1, np.nan], [np.nan, 2]]])
+    body = json.dumps(message(shape=block.shape, data=block.tolist()))
+    with serve(path) as server:
+        for text in (body, body.replace("NaN", "null")):
+            scores, labels = json.loads(send(server.address, "/v2/models/model/infer", text)[1])["outputs"]
+            assert_close(np.reshape(scores["data"], scores["shape"]), model(block))
+            assert labels["data"] == ["abc"[best] for best in np.argmax(model(block)[0], 1)]
+        status, answer = send(
+            server.address, "/v2/models/model/infer", message(shape=[1, 5000, 2], data=[0] * 10000)
+        )
+        assert status == 413 and b"attention" in answer

@@ -7,15 +7,18 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+import tritonclient.http as triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers, ops
+from tritonclient.utils import InferenceServerException
 
 import keras_gated as kg
 import serving
 from serving.runtime.records import Record
 from serving.runtime.text import Encoder
 from tests.registry import assert_close, normal, randomized
+from tests.serving.client import infer, serve
 
 CORPUS = ["The cat sat, on the mat!", "Él comió <br />crème brûlée.", "猫 sat İstanbul ΟΔΟΣ", "a,b,,c dog's"]
 TEXTS = [*CORPUS, "THE unknown\u00a0cat\x0bsat\x1fon [UNK] mat", "cat", "🐈 \tdog's\n\x00 ÉL " * 4]
@@ -146,6 +149,26 @@ def test_a_text_classifier_from_training_to_files(tmp_path):
     serving.predict_file(path, tmp_path / "in.csv", tmp_path / "out.csv")
     out = pd.read_csv(tmp_path / "out.csv", dtype=str)
     assert out[["ID", "label"]].values[:2].tolist() == [["000", "'=dog"], ["001", "mat"]]
+
+    strings, predictor = [*texts[:4], *TEXTS, "", 'NaN "NaN", [NaN]'], serving.Predictor(path)
+    scores, names = np.array(predictor.predict(strings)), predictor.classify(strings)
+    with serve(path, "--max-steps", "900") as server:
+        for binary, shape in ((True, -1), (False, (-1, 1))):
+            block = np.array([string.encode() for string in strings], object).reshape(shape)
+            result = infer(server.address, "model", {"text": block}, binary)
+            assert_close(result.as_numpy("output"), scores)
+            assert [name.decode() for name in result.as_numpy("label")] == names
+        best = [triton.InferRequestedOutput("output", class_count=2)]
+        ranked = infer(server.address, "model", {"text": block}, outputs=best).as_numpy("output")
+        assert ranked.shape == (len(strings), 2)
+        assert [own.decode().split(":")[2] for own in ranked[:, 0]] == names
+        for string, cause in (
+            (b"\xff", "UTF-8"),
+            (b"cat " * 901, "901 steps"),
+            (b"x" * 30_000, "characters"),
+        ):
+            with pytest.raises(InferenceServerException, match=cause):
+                infer(server.address, "model", {"text": np.array([string], object)})
 
 
 def test_a_tagger_trains_on_texts_and_names_each_token(tmp_path):

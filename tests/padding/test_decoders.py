@@ -13,7 +13,7 @@ import keras_gated as kg
 import serving
 from serving import cli
 from tests.registry import MASK, alone, assert_close, normal, ragged, randomized
-from tests.serving.test_server import infer, serve
+from tests.serving.client import infer, serve
 
 RECORDS = ragged([9, 30, 4, 17], 3)
 

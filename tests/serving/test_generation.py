@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serving import ModelError, Predictor, ServingError
-from serving.runtime.decoding.sampling import Sampler, row_seeds
+from serving.runtime.decoding.sampling import Sampler, own_seed
 from tests.serving import models
 from tests.serving.models import UNITS, VOCABULARY, WIDTH, assert_close, sequences
 
@@ -63,7 +63,8 @@ def test_sampling_from_a_large_vocabulary():
     chances, logits = {0: 0.1, 127: 0.2, 128: 0.3, 130: 0.15, 999: 0.25}, np.full((3000, 1000), -np.inf, "f4")
     logits[:, list(chances)] = np.log(list(chances.values()))
     drawn, counts = np.unique(
-        Sampler(1, None, row_seeds(0, 3000))(logits, np.arange(3000)), return_counts=True
+        Sampler(1, None, [own_seed(0, row) for row in range(3000)])(logits, np.arange(3000)),
+        return_counts=True,
     )
     assert drawn.tolist() == list(chances)
     np.testing.assert_allclose(counts / 3000, list(chances.values()), atol=0.03)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from serving import Predictor
+from tests.serving.client import infer, serve
 from tests.serving.models import WIDTH, Export, assert_close, sequences
 from tests.serving.tables import expected, run, write_parquet
-from tests.serving.test_server import infer, serve
 
 keras = pytest.importorskip("keras")
 kg = pytest.importorskip("keras_gated")

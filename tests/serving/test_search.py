@@ -47,7 +47,7 @@ def prefix_search(probabilities, width, blank):
 def test_a_wide_ctc_search_finds_the_likeliest_labelling(seed, blank, as_logits):
     random = np.random.default_rng(seed)
     logits = [random.normal(size=(steps, 3)) for steps in random.integers(0, 6, 3)]
-    found = ctc.decode(logits if as_logits else list(map(softmax, logits)), 70, blank)
+    found = ctc.search(logits if as_logits else list(map(softmax, logits)), 70, blank)
     assert [tuple(own) for own in found] == [
         labellings(softmax(own), blank).most_common(1)[0][0] for own in logits
     ]
@@ -57,7 +57,7 @@ def test_a_wide_ctc_search_finds_the_likeliest_labelling(seed, blank, as_logits)
 def test_a_narrow_ctc_search_is_the_textbook_s(seed, width):
     random = np.random.default_rng(seed)
     scores = [softmax(2 * random.normal(size=(steps, 4))) for steps in random.integers(1, 30, 3)]
-    assert [tuple(own) for own in ctc.decode(scores, width, 0)] == [
+    assert [tuple(own) for own in ctc.search(scores, width, 0)] == [
         prefix_search(own, width, 0) for own in scores
     ]
 
@@ -73,12 +73,14 @@ def test_a_wide_beam_finds_the_best_continuation(seed, stop, penalty):
             / len(tokens) ** penalty
         )
 
-    def advance(sources, tokens):
-        rows[:] = [(*rows[source], token) for source, token in zip(sources, tokens, strict=True)]
-        return np.array(list(map(scores, rows)))
-
     rows = [(0,), (1,)]
-    found = beams.search(np.array(list(map(scores, rows))), advance, 27, 4, stop, penalty)
+    search = beams.search(np.array(list(map(scores, rows))), 27, 4, stop, penalty)
+    with pytest.raises(StopIteration) as ended:
+        move = next(search)
+        while True:
+            rows = [(*rows[source], token) for token, source in zip(*move, strict=True)]
+            move = search.send(np.array(list(map(scores, rows))))
+    found = ended.value.value
     every = (tokens for n in range(1, 5) for tokens in itertools.product(range(3), repeat=n))
     whole = [
         tokens for tokens in every if stop not in tokens[:-1] and (len(tokens) == 4 or tokens[-1] == stop)

@@ -1,43 +1,24 @@
-import asyncio
+"""The protocol, streams and limits."""
+
 import gzip
-import http.client
 import json
 import signal
 import socket
-import subprocess
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 
+import ml_dtypes
 import numpy as np
 import pytest
 import tritonclient.http as triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from prometheus_client.parser import text_string_to_metric_families
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.utils import InferenceServerException
 
-from serving import RecordError
-from serving.runtime.records import Record
-from serving.server.batcher import Batcher
-from serving.server.served import Served
+from serving.server import tensors
+from serving.server.limits import Limits, Refusal
+from tests.serving.client import begin_request, infer, message, metric, push, send, serve, wait_until
 from tests.serving.models import UNITS, WIDTH, assert_close, sequences
-
-pytestmark = pytest.mark.xdist_group("server")
-
-
-@contextmanager
-def serve(*arguments):
-    command = [sys.executable, "-m", "serving", "serve", *arguments, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            process.address = process.stderr.readline().strip().rpartition("http://")[2]
-            assert process.address.startswith("127.0.0.1:")
-            yield process
-        finally:
-            process.terminate()
-        assert (process.wait(20), process.stderr.read()) == (0, "")
 
 
 @pytest.fixture(scope="module")
@@ -53,62 +34,15 @@ def tight(tagger, language):
         yield process.address
 
 
-def infer(address, model, tensors, binary=True, **options):
-    inputs = [
-        triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(
-            array, binary
-        )
-        for name, array in tensors.items()
-    ]
-    with triton.InferenceServerClient(address) as client:
-        return client.infer(model, inputs, **options)
-
-
-def push(address, key, chunk, start=False, end=False):
-    options = {"sequence_id": key, "sequence_start": start, "sequence_end": end}
-    return infer(address, "tagger", {"x": chunk[None]}, **options).as_numpy("all")[0]
-
-
-def send(address, path, body=None, headers=()):
-    with closing(http.client.HTTPConnection(address, timeout=20)) as connection:
-        body = json.dumps(body) if isinstance(body, dict | list) else body
-        connection.request("GET" if body is None else "POST", path, body, dict(headers))
-        response = connection.getresponse()
-        return response.status, response.read()
-
-
-def metric(address, name, **labels):
-    families = text_string_to_metric_families(send(address, "/metrics")[1].decode())
-    return sum(
-        s.value for f in families for s in f.samples if s.name == name and labels.items() <= s.labels.items()
-    )
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def message(**changes):
-    return {
-        "inputs": [{"name": "x", "shape": [1, 1, WIDTH], "datatype": "FP32", "data": [1, 2, 3], **changes}]
-    }
-
-
-def begin_request(address):
-    """Send all but the last byte of a request, which then holds a place in the queue."""
-    connection, body = http.client.HTTPConnection(address, timeout=20), json.dumps(message()).encode()
-    connection.request("POST", "/v2/models/tagger/infer", body[:-1], {"Content-Length": len(body)})
-    return connection
-
-
 def test_health_and_metadata(address):
     with triton.InferenceServerClient(address) as client:
         assert client.is_server_live() and client.is_server_ready() and client.is_model_ready("tagger", "1")
         assert not client.is_model_ready("other") and not client.is_model_ready("tagger", "2")
-        assert client.get_server_metadata()["extensions"] == ["binary_tensor_data", "sequence"]
+        assert client.get_server_metadata()["extensions"][:3] == [
+            "binary_tensor_data",
+            "classification",
+            "sequence",
+        ]
         metadata = client.get_model_metadata("tagger")
     assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, -1, WIDTH]}]
     assert metadata["outputs"] == [{"name": "all", "datatype": "FP32", "shape": [-1, -1, UNITS]}]
@@ -178,42 +112,53 @@ def test_concurrent_clients_with_streams_and_bad_requests(address, classifier, t
     assert metric(address, "gated_live_streams") == 0
 
 
-def test_waiting_requests_share_batches_and_fail_alone(video):
-    model, sizes = Served(video.path, 1), []
-    batcher = Batcher(1, lambda _, rows: sizes.append(rows))
-    clips = sequences([3, 5, 4], shape=(2, 3)) + sequences([2], shape=(1, 1))
-
-    records = [Record([clip], state=state) for state in (None, model.engine.initial) for clip in clips]
-
-    async def together():
-        calls = [batcher.run(model, [record], record.arrays[0].size) for record in records]
-        return await asyncio.gather(*calls, return_exceptions=True)
-
-    for clip, record, error in zip(clips * 2, records, asyncio.run(together()), strict=True):
-        if clip.shape[1] == 1:
-            assert isinstance(error, RecordError)
-        else:
-            assert_close(record.outputs, video.reference(clip))
-    assert sizes == [4, 4]
+def test_an_empty_id_is_echoed_and_bfloat16_is_read(address, classifier):
+    (x,) = sequences([4])
+    rounded = x.astype(ml_dtypes.bfloat16)
+    result = infer(address, "classifier", {"x": rounded[None]})
+    assert_close(result.as_numpy("y")[0], classifier.reference(rounded.astype(np.float32)))
+    assert json.loads(send(address, "/v2/models/tagger/infer", {**message(), "id": ""})[1])["id"] == ""
 
 
-def test_a_slow_model_gets_every_core_of_an_idle_server(tagger, monkeypatch):
-    model, batcher, (x,) = Served(tagger.path, 2), Batcher(2, lambda *_: None), sequences([3])
-    run, threads, records = model.engine.run, [], [Record([x]), Record([x])]
+@pytest.mark.parametrize("binary", [False, True])
+def test_a_request_of_many_rows_and_pieces(address, tagger, binary):
+    xs, lengths = np.array(sequences([12] * 2500)), np.arange(2500, dtype=np.int32) % 12 + 1
+    outputs = [triton.InferRequestedOutput("all", binary_data=binary)]
+    got = infer(address, "tagger", {"x": xs, "lengths": lengths}, binary, outputs=outputs).as_numpy("all")
+    for row in (0, 1023, 1024, 2499):
+        wanted = tagger.reference(xs[row, : lengths[row]])
+        assert_close(got[row], np.pad(wanted, [(0, 12 - len(wanted)), (0, 0)]))
+    xs[2100, 0] = np.inf
+    with pytest.raises(InferenceServerException, match="Record 2100"):
+        infer(address, "tagger", {"x": xs})
 
-    def slow(records, how, **options):
-        threads.append(how)
-        time.sleep(0.01)
-        return run(records, how, **options)
 
-    async def in_turn():
-        for record in records:
-            await batcher.run(model, [record], x.size)
+@given(
+    st.recursive(st.integers(-9, 9), lambda inner: st.lists(inner, max_size=3), max_leaves=12)
+    | st.lists(st.integers(1, 3), min_size=1, max_size=4).map(
+        lambda shape: np.arange(np.prod(shape)).reshape(shape).tolist()
+    ),
+    st.sampled_from([None, 1]),
+    st.sampled_from([3, 2**18]),
+    st.sampled_from(["FP32", "INT32", "BYTES"]),
+)
+def test_json_data_is_read_as_numpy_reads_it(data, indent, piece, datatype):
+    def leaves(value):
+        return [x for own in value for x in leaves(own)] if isinstance(value, list) else [value]
 
-    monkeypatch.setattr(model.engine, "run", slow)
-    asyncio.run(in_turn())
-    assert_close(records[1].outputs[0], tagger.reference(x))
-    assert threads == ["caller", "any"]
+    def spelled(value):
+        return list(map(spelled, value)) if isinstance(value, list) else f'{value}"], ['
+
+    data = spelled([data]) if datatype == "BYTES" else [data]
+    text, wanted = json.dumps(data, indent=indent).encode(), np.array(data, object)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tensors, "PIECE", piece)
+        if wanted.size and not any(isinstance(value, list) for value in wanted.flat):
+            assert tensors.from_json("x", datatype, wanted.shape, text, Limits()).tolist() == data
+            return
+        for shape in ([max(len(leaves(data)), 1)], [text.count(b",") + 1], [n or 1 for n in wanted.shape]):
+            with pytest.raises(Refusal):
+                tensors.from_json("x", datatype, shape, text, Limits())
 
 
 def test_requests_of_one_stream_take_turns(address, tagger):
@@ -234,8 +179,8 @@ def test_requests_of_one_stream_take_turns(address, tagger):
     ("body", "headers", "cause"),
     [
         ("{", {}, "not valid JSON"),
-        ([], {}, "Expected a JSON object"),
-        ({}, {}, "'inputs' must be an array"),
+        ([], {}, "Expected `object`"),
+        ({}, {}, "required field `inputs`"),
         (message(name="z"), {}, "inputs are ['x']"),
         (message(datatype="BYTES"), {}, "datatype"),
         (message(shape=[1, 0, 3]), {}, "is empty"),
@@ -243,7 +188,13 @@ def test_requests_of_one_stream_take_turns(address, tagger):
         (message(shape=[1, 3, 1]), {}, "takes (steps, 3)"),
         (message(shape=[1, 10**12, 3]), {}, "its data has shape [3]"),
         (message(shape=[1, 2, 3], data=[[1, 2], [3, 4], [5, 6]]), {}, "its data has shape [3, 2]"),
-        (message(data=[1, None, 3]), {}, "missing values"),
+        (message(data=[1, None, 3]), {}, "values that are missing"),
+        (message(data=[1, np.nan, 3]), {}, "values that are missing"),
+        (message(data=[1, np.inf, 3]), {}, "not valid JSON"),
+        (message(data=[1, 1e39, 3]), {}, "does not fit"),
+        (message(data=[1, "2", 3]), {}, "Give numbers"),
+        ({**message(), "parameters": {"task": "generate"}}, {}, "max_tokens"),
+        ({**message(), "parameters": {"task": "forecast", "steps": 0}}, {}, "1 or more"),
         (message(data=[1, False, 3]), {}, "true or false"),
         (message(parameters={"binary_data_size": 12}), {}, "has 0 left"),
         ({**message(), "outputs": [{"name": "z"}]}, {}, "no output"),

@@ -1,46 +1,52 @@
 """Beam search over a streaming model's tokens. Each beam carries its state, so no prefix runs twice."""
 
-from collections.abc import Callable
+from collections.abc import Generator
 
 import numpy as np
 
-from serving.runtime.decoding.scores import are_probabilities, log_probabilities, take_best
-
-Advance = Callable[[np.ndarray, np.ndarray], np.ndarray]
-"""Continues some rows of the last step, each by a token, and returns their next scores."""
+from serving.runtime.decoding.scores import are_probabilities, likeliest, log_probabilities, take_best
 
 
 def search(
-    scores: np.ndarray, advance: Advance, width: int, max_tokens: int, stop: int | None, penalty: float
-) -> list[np.ndarray]:
+    scores: np.ndarray, width: int, max_tokens: int, stop: int | None, penalty: float
+) -> Generator[tuple[np.ndarray, np.ndarray], np.ndarray, list[np.ndarray]]:
     """For each line of first scores, the best continuation that the search finds.
 
-    One is worth its log-probability over its length to the power of `penalty`, the stop token counted. A
-    finished one takes no beam. A prompt leaves the batch once no beam can overtake its best.
+    It yields tokens and the rows that they continue, and is sent their next scores. A continuation is worth
+    its log-probability over its length to the power of `penalty`, the stop token counted. A finished one
+    takes no beam. A prompt leaves the batch once no beam can overtake its best.
     """
     count, size, is_probability = *scores.shape, are_probabilities(scores)
-    prompts, totals = np.arange(count), np.zeros((count, 1), np.float32)
-    tokens = np.zeros((count, 1, 0), np.int64)
-    best, results = np.full(count, -np.inf), [tokens[0, 0]] * count
+    prompts, totals, best = np.arange(count), np.zeros((count, 1), np.float32), np.full(count, -np.inf)
+    history: list[tuple[np.ndarray, np.ndarray]] = []  # each row's token, and its row a step earlier
+    lengths, ends = np.zeros(count, int), np.zeros(count, int)  # of each prompt's best; its last row
 
     def finish(totals: np.ndarray, length: int) -> None:
-        beams, worth = totals.argmax(1), totals.max(1) / length**penalty
-        for line in np.flatnonzero(worth > best[prompts]):
-            best[prompts[line]], results[prompts[line]] = worth[line], tokens[line, beams[line]].copy()
+        worth = totals.max(1) / length**penalty
+        lines = np.flatnonzero(worth > best[prompts])
+        own, rows = prompts[lines], lines * totals.shape[1] + totals[lines].argmax(1)
+        best[own], lengths[own], ends[own] = worth[lines], len(history), rows
 
     for length in range(1, max_tokens + 1):
+        likeliest(scores)
         grown = log_probabilities(scores, is_probability, totals.reshape(-1, 1)).reshape(*totals.shape, size)
         if stop is not None:
             finish(grown[:, :, stop], length)
             grown[:, :, stop] = -np.inf
         places, totals = take_best(grown.reshape(len(prompts), -1), width)
-        (source, token), lines = np.divmod(places, size), np.arange(len(prompts))[:, None]
-        tokens = np.concatenate([tokens[lines, source], token[:, :, None]], 2)
+        source, token = np.divmod(places, size)
+        source += np.arange(len(prompts))[:, None] * grown.shape[1]
+        going = totals[:, 0] / max_tokens**penalty > best[prompts]
+        if not going.any():
+            break
+        prompts, totals = prompts[going], totals[going]
+        history.append((token[going].ravel(), source[going].ravel()))
         if length == max_tokens:
             finish(totals, length)
-        going = totals[:, 0] / max_tokens**penalty > best[prompts]
-        if length == max_tokens or not going.any():
-            break
-        prompts, totals, tokens = prompts[going], totals[going], tokens[going]
-        scores = advance((lines * grown.shape[1] + source)[going].ravel(), token[going].ravel())
-    return results
+        else:
+            scores = yield history[-1]
+    paths = np.zeros((count, lengths.max()), np.int64)
+    for step in reversed(range(lengths.max())):
+        (tokens, sources), own = history[step], lengths > step
+        paths[own, step], ends[own] = tokens[ends[own]], sources[ends[own]]
+    return [path[:length] for path, length in zip(paths, lengths, strict=True)]

@@ -1,9 +1,12 @@
 """Names the likeliest classes."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import numpy as np
 
 from serving.errors import ModelError, RecordError
-from serving.signature import TEXT, Signature, Tensor
+from serving.signature import TEXT, Signature, Tensor, Text
 
 
 def choose_output(signature: Signature, name: str | None) -> Tensor:
@@ -28,3 +31,45 @@ def labels(output: Tensor, scores: np.ndarray) -> np.ndarray:
         raise RecordError("the model's scores are NaN, so there is no likeliest class.")
     best = (scores[..., 0] > output.threshold).astype(int) if scores.shape[-1] == 1 else scores.argmax(-1)
     return np.array([output.classes[index] for index in best.flat], object).reshape(best.shape)
+
+
+def ranked(output: Tensor, scores: np.ndarray, count: int) -> np.ndarray:
+    """The best `count` classes along the last axis, each as `score:index:name`, as Triton writes them."""
+    if scores.shape[-1] == 1 and len(output.classes) == 2:  # one score for two classes
+        scores = np.concatenate([2 * output.threshold - scores, scores], -1)
+    best = np.argsort(-scores.astype(np.result_type(scores, np.float32)), -1, kind="stable")[..., :count]
+    pairs = zip(np.take_along_axis(scores, best, -1).ravel().tolist(), best.ravel().tolist(), strict=True)
+    texts = [
+        f"{score:f}:{i}:{output.classes[i]}" if output.classes else f"{score:f}:{i}" for score, i in pairs
+    ]
+    return np.array(texts, object).reshape(best.shape)
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How a sequence of tokens reads as text. Without `names`, it does not."""
+
+    names: Sequence[str | None]
+    separator: str
+
+    @classmethod
+    def of(cls, output: Tensor, text: Text | None = None, blank: int | None = None) -> "Spelling":
+        """By an output's class names, or else by the vocabulary of an input that takes the same tokens."""
+        if text and not output.classes and len(text.words) >= (output.shape[-1] or 0):
+            return cls(text.words, "" if text.split == "characters" else text.separator or " ")
+        names = (name for index, name in enumerate(output.classes) if index != blank)
+        are_words = any(len(name) > 1 and not name.startswith(("[", "<")) for name in names)
+        return cls(output.classes, " " * (are_words and " " not in output.classes))
+
+    def name(self, token: int) -> str:
+        name = self.names[token]
+        return ("[UNK]" if token else "") if name is None else name
+
+    def tensors(self, tokens: Tensor) -> Sequence[Tensor]:
+        """The description of what `outputs` returns."""
+        return [tokens, Tensor("text", TEXT, ())] if self.names else [tokens]
+
+    def outputs(self, tokens: np.ndarray) -> Sequence[np.ndarray]:
+        if not self.names:
+            return [tokens]
+        return [tokens, np.array(self.separator.join(map(self.name, tokens.tolist())), object)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from serving.errors import ModelError, RecordError, ServingError
+from serving.errors import ModelError, ServingError
 from serving.runtime.decoding.scores import are_probabilities, log_probabilities, take_best
 from serving.runtime.records import describe_shape
 from serving.signature import Tensor
@@ -33,15 +33,15 @@ def greedy(scores: np.ndarray, blank: int, before: int | None = None) -> tuple[n
     return path[1:][(path[1:] != path[:-1]) & (path[1:] != blank)], int(path[-1])
 
 
-def decode(scores: Sequence[np.ndarray], beam_size: int, blank: int) -> list[np.ndarray]:
-    """The labels of each record."""
-    for index, own in enumerate(scores):
-        if not np.isfinite(own.max(1)).all():
-            raise RecordError("the model's scores are not finite.", index)
-    if beam_size == 1 or not scores:
-        return [greedy(own, blank)[0] for own in scores]
+def search(scores: Sequence[np.ndarray], beam_size: int, blank: int) -> list[np.ndarray]:
+    """The likeliest labelling of each record that a search with so many beams finds."""
+    if not scores:
+        return []
     order = sorted(range(len(scores)), key=lambda index: -len(scores[index]))
-    size, found = max(CANDIDATES // (beam_size * scores[0].shape[1]), 1), dict[int, np.ndarray]()
+    size, found = (
+        max(CANDIDATES // (beam_size * max(scores[0].shape[1], beam_size)), 1),
+        dict[int, np.ndarray](),
+    )
     for group in (order[start : start + size] for start in range(0, len(order), size)):
         logs = [log_probabilities(scores[index], are_probabilities(scores[index])) for index in group]
         found |= dict(zip(group, _search(logs, beam_size, blank), strict=True))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,16 +13,21 @@ DRAWS = 64  # random numbers taken from each row's generator at a time
 BLOCK = 128
 
 
-def row_seeds(seed: int | Sequence[int] | None, count: int) -> list[np.random.SeedSequence]:
+def check_seed(seed: Any, count: int | None = None) -> None:
+    """Raise ServingError unless it is None, one seed, or a seed for each of `count` prompts."""
+    seeds = list(seed) if isinstance(seed, Sequence | np.ndarray) else [0 if seed is None else seed]
+    is_short = isinstance(seed, Sequence | np.ndarray) and count not in (None, len(seeds))
+    if is_short or not all(isinstance(own, int | np.integer) and own >= 0 for own in seeds):
+        raise ServingError("seed must be a whole number of 0 or more, or one for each of the prompts.")
+
+
+def own_seed(seed: int | Sequence[int] | None, position: int) -> np.random.SeedSequence:
     """Give each prompt randomness of its own, so that no other prompt affects its tokens."""
-    try:
-        if seed is None or isinstance(seed, int | np.integer):
-            return np.random.SeedSequence(seed).spawn(count)
-        if len(seed) == count:
-            return [np.random.SeedSequence(own).spawn(1)[0] for own in seed]
-    except (TypeError, ValueError):
-        pass
-    raise ServingError(f"seed must be a whole number of 0 or more, or one for each of the {count} prompts.")
+    if seed is None or isinstance(seed, int | np.integer):
+        return np.random.SeedSequence(seed, spawn_key=(position,))
+    if position >= len(seed):
+        raise ServingError(f"There are more prompts than the {len(seed)} seeds. Give one, or one for each.")
+    return np.random.SeedSequence(seed[position], spawn_key=(0,))
 
 
 class Sampler:

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from serving.errors import RecordError
+
 # Up to so many, the best scores are found faster one at a time than by a partition.
 FEW = 16
 
@@ -11,6 +13,14 @@ FEW = 16
 def are_probabilities(scores: np.ndarray) -> bool:
     """Whether no score is negative, and each line's sum to 1."""
     return bool(scores.min(initial=0) >= 0 and np.allclose(scores.sum(-1), 1, atol=5e-3))
+
+
+def likeliest(scores: np.ndarray) -> np.ndarray:
+    """Each line's best class. Raises RecordError, with the line, if its score is not finite."""
+    best = scores.argmax(axis=1)  # a NaN counts as the largest
+    if not (finite := np.isfinite(scores[np.arange(len(best)), best])).all():
+        raise RecordError("the model's scores are not finite.", int(finite.argmin()))
+    return best
 
 
 def log_probabilities(scores: np.ndarray, is_probability: bool, start: Any = 0) -> np.ndarray:

@@ -1,0 +1,215 @@
+"""The tasks that continue a record: with tokens, or with the next values of a series."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+
+import numpy as np
+
+from serving.errors import ModelError, ServingError, check_count
+from serving.runtime import batching
+from serving.runtime.decoding import beams, sampling
+from serving.runtime.decoding.classes import Spelling
+from serving.runtime.decoding.rollout import Feedback, Rollout, Search, advance
+from serving.runtime.decoding.scores import likeliest
+from serving.runtime.engine import Engine, Threads
+from serving.runtime.records import Record, describe_shape
+from serving.runtime.tasks import Task
+from serving.signature import OWN_CLOCK, Tensor
+
+# A batch has enough beams to pay for reading the weights, and enough scores to pay for Python's part.
+GOOD_BEAMS, GOOD_SCORES = 80, 2**15
+
+
+class Continue(Task):
+    """The model reads each record, and is then fed its own outputs."""
+
+    @abstractmethod
+    def rollouts(self, engine: Engine, records: Sequence[Record]) -> Iterator[Rollout]:
+        """Begin to continue records that `read` has run."""
+
+    def read(self, engine: Engine, records: Sequence[Record], threads: Threads) -> None:
+        """Give each record the model's state and outputs after its last step."""
+        for record in records:
+            record.state = record.state or engine.initial
+        engine.run(records, threads, last_step=True)
+
+    def run(self, engine: Engine, records: Sequence[Record], threads: Threads = "any") -> None:
+        def complete(rollout: Rollout) -> None:
+            while not rollout.is_done:
+                advance([rollout], session)
+
+        self.read(engine, records, threads)
+        rollouts = list(self.rollouts(engine, records))
+        session = engine.model.wide if len(rollouts) == 1 and threads == "any" else engine.model.narrow
+        engine.model.spread(complete, rollouts)
+
+
+def _batches(feedback: Feedback, records: Sequence[Record], most: int) -> Iterator[Sequence[Record]]:
+    signature, sound = feedback.engine.signature, [record for record in records if not record.fault]
+    fed = signature.feeds.index(feedback.input)
+    for record in sound:  # from here on, a step at a time
+        record.arrays = [array[:1] if index == fed else array for index, array in enumerate(record.arrays)]
+    for batch in batching.plan(signature, sound) if sound else ():
+        yield from (batch[start : start + most] for start in range(0, len(batch), most))
+
+
+@dataclass(frozen=True)
+class Generate(Continue):
+    """Continue each prompt with tokens. The arguments are those of `Predictor.generate`.
+
+    The outputs are `tokens` and, if the export has a vocabulary or class names, their `text`.
+    """
+
+    max_tokens: int
+    _: KW_ONLY
+    temperature: float | None = None
+    top_k: int | None = None
+    stop_token: int | None = None
+    seed: int | Sequence[int] | None = None
+    output: str | None = None
+    beam_size: int = 1
+    length_penalty: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_count("max_tokens", self.max_tokens)
+        check_count("beam_size", self.beam_size)
+        check_count("top_k", 1 if self.top_k is None else self.top_k)
+        sampling.check_seed(self.seed)
+        if not 0 <= self._temperature < math.inf:
+            raise ServingError(f"temperature must be 0 (greedy) or more, not {self.temperature}.")
+        if not 0 <= self.length_penalty <= 10:
+            raise ServingError(f"length_penalty must be from 0 to 10, not {self.length_penalty}.")
+        if self.beam_size > 1 and self._temperature:
+            raise ServingError("Beam search does not sample. Leave out temperature, top_k and seed.")
+
+    @property
+    def _temperature(self) -> float:
+        if self.temperature is None:
+            return 0.0 if self.top_k is None and self.seed is None else 1.0
+        return self.temperature
+
+    @property
+    def added_steps(self) -> int:
+        return self.max_tokens * self.beam_size
+
+    @property
+    def uses_positions(self) -> bool:
+        return self.seed is not None
+
+    def outputs(self, engine: Engine) -> Sequence[Tensor]:
+        feedback = Feedback.of(engine, self.output)
+        source, scores = feedback.input, feedback.output.step_shape
+        size = (scores[0] or 0) if len(scores) == 1 else 0
+        if size < 2 or not (_is_one_hot(feedback) or set(source.step_shape) <= {1}):
+            raise ModelError(
+                "To generate, the input holds tokens or one-hot rows and the output a score for each token. "
+                f"This model maps {describe_shape(source)} to {describe_shape(feedback.output)}. "
+                "Try `forecast`."
+            )
+        if size > (source.vocabulary or size):
+            raise ModelError(
+                f"The model scores {size} tokens but reads only {source.vocabulary}, so cannot go on."
+            )
+        if self.stop_token is not None and self.stop_token not in range(size):
+            raise ServingError(f"stop_token must be a token from 0 to {size - 1}, not {self.stop_token!r}.")
+        return self.spelling(engine).tensors(Tensor("tokens", "int64", (None,), OWN_CLOCK))
+
+    def spelling(self, engine: Engine) -> Spelling:
+        feedback = Feedback.of(engine, self.output)
+        return Spelling.of(feedback.output, feedback.input.text)
+
+    def rollouts(self, engine: Engine, records: Sequence[Record]) -> Iterator[Rollout]:
+        feedback, most = Feedback.of(engine, self.output), batching.MAX_ROWS
+        if self.beam_size > 1:
+            size = feedback.output.shape[-1] or 1
+            most = max(max(GOOD_BEAMS, GOOD_SCORES // size) // self.beam_size, 1)
+        outputs = self.spelling(engine).outputs
+        return (Rollout(feedback, own, self._search, outputs) for own in _batches(feedback, records, most))
+
+    def _search(self, rollout: Rollout, scores: np.ndarray) -> Search:
+        """Turn the tokens that are chosen into steps of the model's input."""
+        is_one_hot, size = _is_one_hot(rollout.feedback), scores.shape[1]
+        shape = (-1, 1, *[1] * len(rollout.feedback.input.step_shape))
+        if self.beam_size > 1:
+            options = self.beam_size, self.max_tokens, self.stop_token, self.length_penalty
+            chooser: Search = beams.search(scores, *options)
+        else:
+            chooser = self._sample(rollout, scores)
+        try:
+            tokens, rows = next(chooser)
+            while True:
+                steps = tokens[:, None, None] == np.arange(size) if is_one_hot else tokens.reshape(shape)
+                tokens, rows = chooser.send((yield steps, rows))
+        except StopIteration as stop:
+            return stop.value
+
+    def _sample(self, rollout: Rollout, scores: np.ndarray) -> Search:
+        count, places, sample = len(scores), np.arange(len(scores)), None
+        if self._temperature:
+            seeds = [sampling.own_seed(self.seed, record.position) for record in rollout.records]
+            sample = sampling.Sampler(self._temperature, self.top_k, seeds)
+        for step in range(1, self.max_tokens + 1):
+            best = likeliest(scores)
+            tokens, going = sample(scores, places) if sample else best, None
+            if self.stop_token is not None and self.stop_token in tokens:
+                going = np.flatnonzero(tokens != self.stop_token)
+                places, tokens = places[going], tokens[going]
+            rollout.chosen.append((places, tokens))
+            if step == self.max_tokens or not len(places):
+                break
+            scores = yield tokens, going
+        owners, kept = map(np.concatenate, zip(*rollout.chosen, strict=True))
+        by_row = kept[owners.argsort(kind="stable")].astype(np.int64, copy=False)
+        return np.split(by_row, np.bincount(owners, minlength=count).cumsum()[:-1])
+
+
+def _is_one_hot(feedback: Feedback) -> bool:
+    return feedback.input.vocabulary is None and feedback.input.step_shape == feedback.output.step_shape
+
+
+@dataclass(frozen=True)
+class Forecast(Continue):
+    """Continue each series with the model's own predictions, as `Predictor.forecast` does.
+
+    The output is `forecast`.
+    """
+
+    steps: int
+    _: KW_ONLY
+    output: str | None = None
+
+    def __post_init__(self) -> None:
+        check_count("steps", self.steps)
+
+    @property
+    def added_steps(self) -> int:
+        return self.steps
+
+    def outputs(self, engine: Engine) -> Sequence[Tensor]:
+        feedback = Feedback.of(engine, self.output)
+        _require_same(feedback.input.step_shape, feedback.output.step_shape)
+        return [Tensor("forecast", feedback.output.dtype, (None, *feedback.output.step_shape), OWN_CLOCK)]
+
+    def rollouts(self, engine: Engine, records: Sequence[Record]) -> Iterator[Rollout]:
+        feedback = Feedback.of(engine, self.output)
+        begin = partial(Rollout, feedback, search=self._search, outputs=lambda values: [values])
+        return map(begin, _batches(feedback, records, batching.MAX_ROWS))
+
+    def _search(self, rollout: Rollout, latest: np.ndarray) -> Search:
+        _require_same(rollout.feeds[rollout.feedback.input.name].shape[2:], latest.shape[1:])
+        values = [latest]
+        for _ in range(self.steps - 1):
+            latest = yield latest[:, None], None
+            values.append(latest.copy())  # not a view of a batch that other rollouts share
+        return list(np.stack(values, 1))
+
+
+def _require_same(step: Sequence[int | None], output: Sequence[int | None]) -> None:
+    if len(step) != len(output) or any(a and b and a != b for a, b in zip(step, output, strict=True)):
+        raise ModelError(
+            f"To forecast, the model's output must be its next input, but it maps a step of shape "
+            f"{step} to {output}. For tokens, use `generate`."
+        )

@@ -1,0 +1,148 @@
+"""Takes a request through its model, in batches that it shares with others."""
+
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from serving import jsonio
+from serving.runtime.decoding.rollout import Rollout, advance
+from serving.runtime.generation import Continue, Generate
+from serving.runtime.records import Record
+from serving.runtime.tasks import OnePass, Predict
+from serving.server import protocol
+from serving.server.batcher import Batcher
+from serving.server.limits import Limits, Refusal
+from serving.server.live import LiveStream
+from serving.server.rows import Rows, raise_fault
+from serving.server.served import ROW_SECONDS, Served
+
+# Rough costs in seconds, which decide only where work runs: of a value, of writing one as JSON, of a string.
+VALUE, JSON_VALUE, STRING = 1e-9, 3e-8, 1e-5
+# Generations run for this long at a time. Then new ones join them, and their tokens go out.
+SLICE_SECONDS = 2e-3
+
+Answer = tuple[list[bytes], protocol.Headers]
+OnSlice = Callable[[Rollout], Awaitable[None]]
+
+
+class Inference:
+    """Use it from the event loop only. `on_batch` is given a model's name and a batch's rows."""
+
+    def __init__(self, batcher: Batcher, limits: Limits, on_batch: Callable[[str, int], None]) -> None:
+        self._batcher, self._limits, self._on_batch = batcher, limits, on_batch
+
+    async def answer(
+        self, model: Served, request: protocol.Request, stream: LiveStream | None, on_slice: OnSlice
+    ) -> Answer:
+        """Run a request. `on_slice` is called as a generation goes on, and may end it by raising."""
+        rows, call, task = await self._rows(model, request), self._batcher.call, request.task
+        if stream:
+            model.engine.require_streaming()
+            if rows.count != 1:
+                raise Refusal(f"A request of a stream holds one row, not {rows.count}.")
+            if getattr(task, "beam_size", 1) > 1 and isinstance(task, OnePass):
+                raise Refusal("A stream is decoded greedily. Leave out beam_size.")
+        reading = _reading_seconds(model, request) / len(rows.parts)
+        for part in rows.parts:
+            records = await call(reading + len(part) * ROW_SECONDS, rows.records, part)
+            if stream:
+                stream.lend(records[0])
+            if isinstance(task, Continue):
+                await self._continue(model, task, records, on_slice)
+            else:
+                seconds = sum([model.seconds(record.arrays) for record in records])
+                kind = model, stream is None
+                await self._batcher.submit(partial(self._run, model), kind, records, seconds)
+                if type(task) is not Predict or len(model.outputs) > len(model.signature.outputs):
+                    raise_fault(records)
+                    await call(_decoding_seconds(task, records), task.decode, model.engine, records)  # type: ignore[attr-defined]
+            size = sum([output.size for record in records for output in record.outputs])
+            is_ranked = any(wishes.classification for wishes in request.outputs.values())
+            await call(size * (1e-6 if is_ranked else VALUE) + len(part) * 2e-6, rows.keep, records)
+        size *= len(rows.parts)
+        answer = await call(size * JSON_VALUE, lambda: protocol.encode(model.about, request, rows.blocks()))
+        if stream:
+            stream.keep(records[0])
+        return answer
+
+    def _rows(self, model: Served, request: protocol.Request) -> Awaitable[Rows]:
+        return self._batcher.call(_reading_seconds(model, request), Rows, model, request, self._limits)
+
+    async def _continue(
+        self, model: Served, task: Continue, records: list[Record], on_slice: OnSlice
+    ) -> None:
+        seconds = sum([model.seconds(record.arrays) for record in records])
+        await self._batcher.submit(partial(self._read, model, task), (model, Continue), records, seconds)
+        raise_fault(records)
+        rollouts = await self._batcher.call(
+            len(records) * 10 * ROW_SECONDS, lambda: list(task.rollouts(model.engine, records))
+        )
+        for rollout in rollouts:
+            step = model.seconds(rollout.records[0].arrays)
+            while True:
+                raise_fault(records)
+                await on_slice(rollout)
+                if rollout.is_done:
+                    break
+                await self._batcher.submit(
+                    partial(self._roll, model), rollout.kind, rollout, rollout.rows * step
+                )
+
+    def _run(self, model: Served, requests: list[list[Record]], is_wide: bool) -> None:
+        model.engine.run(self._joined(model, requests), "any" if is_wide else "caller", checked=True)
+
+    def _read(self, model: Served, task: Continue, requests: list[list[Record]], is_wide: bool) -> None:
+        task.read(model.engine, self._joined(model, requests), "any" if is_wide else "caller")
+
+    def _roll(self, model: Served, rollouts: list[Rollout], is_wide: bool) -> None:
+        session = model.engine.model.wide if is_wide else model.engine.model.narrow
+        deadline = time.perf_counter() + SLICE_SECONDS
+        self._on_batch(model.name, sum(rollout.rows for rollout in rollouts))
+        while rollouts and time.perf_counter() < deadline:
+            advance(rollouts, session)
+            if any(record.fault for rollout in rollouts for record in rollout.records):
+                return
+            rollouts = [rollout for rollout in rollouts if not rollout.is_done]
+
+    def _joined(self, model: Served, requests: list[list[Record]]) -> list[Record]:
+        records = [record for own in requests for record in own]
+        self._on_batch(model.name, len(records))
+        return records
+
+
+class TokenEvents:
+    """Writes a generation's tokens as server-sent events, each once."""
+
+    def __init__(self, model: Served, request: protocol.Request) -> None:
+        task = request.task
+        if not isinstance(task, Generate) or task.beam_size > 1:
+            raise Refusal("Only greedy or sampled generation has its tokens one by one. Send this to /infer.")
+        self._opening, self._spelling = protocol.opening(model.about, request), task.spelling(model.engine)
+        self._rollout: Rollout | None = None
+        self._sent = 0
+
+    def new(self, rollout: Rollout) -> bytes:
+        """The events for the tokens that have been chosen since the last call."""
+        first = self._sent if rollout is self._rollout else 0
+        self._rollout, self._sent, events = rollout, len(rollout.chosen), []
+        for step, (places, tokens) in enumerate(rollout.chosen[first:], first):
+            for place, token in zip(places.tolist(), tokens.tolist(), strict=True):
+                fields: dict[str, object] = {"row": rollout.records[place].position, "token": token}
+                if self._spelling.names:
+                    fields["text"] = self._spelling.separator * (step > 0) + self._spelling.name(token)
+                events.append(self.event(**fields))
+        return b"".join(events)
+
+    def event(self, **fields: object) -> bytes:
+        return b"data: %b,%b\n\n" % (self._opening, jsonio.dumps(fields)[1:])
+
+
+def _reading_seconds(model: Served, request: protocol.Request) -> float:
+    if not model.engine.takes_text:
+        return sum([block.size for block in request.tensors.values()]) * VALUE
+    return request.size * 1e-7 + sum(block.size for block in request.tensors.values()) * STRING
+
+
+def _decoding_seconds(task: object, records: Sequence[Record]) -> float:
+    steps = sum(len(output) for record in records for output in record.outputs if output.ndim > 1)
+    return len(records) * ROW_SECONDS + steps * (1e-4 if getattr(task, "beam_size", 1) > 1 else 2e-7)

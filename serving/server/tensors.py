@@ -1,0 +1,168 @@
+"""A tensor's values on the wire, as JSON or as raw bytes.
+
+Long tensors are converted a piece at a time, so that memory stays near their size and other threads get
+their turns.
+"""
+
+import math
+import re
+import struct
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+import orjson
+import simdjson
+
+from serving import jsonio
+from serving.runtime.records import check_values
+from serving.server.limits import Limits, Refusal, require_within
+from serving.signature import Tensor
+
+DTYPES = {
+    "BOOL": np.dtype(bool),
+    **{f"FP{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
+    **{f"INT{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
+    **{f"UINT{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
+    "BYTES": np.dtype(object),
+}
+DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+DTYPES["BF16"] = np.dtype("<u2")  # the upper half of a float32
+MAX_RANK = 16
+PIECE = 2**18  # bytes
+STRING = rb'"(?:[^"\\]++|\\.)*+"'
+_ELEMENT = re.compile(STRING + rb"|[^\s\[\],]++")
+_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
+
+
+def from_bytes(name: str, datatype: str, shape: Sequence[int], raw: memoryview, limits: Limits) -> np.ndarray:
+    """Read a binary tensor, without a copy where its type allows."""
+    count, dtype = math.prod(shape), DTYPES[datatype]
+    if datatype == "BYTES":
+        require_within(count, limits.max_strings, "strings")
+        strings, start = np.empty(count, object), 0
+        for index in range(count):
+            stop = start + 4 + int.from_bytes(raw[start : start + 4], "little")
+            strings[index], start = bytes(raw[start + 4 : stop]), stop
+            if stop > len(raw):
+                break
+        if start != len(raw):
+            raise Refusal(f"Input {name!r} does not hold {count} strings, each after its length in 4 bytes.")
+        return strings.reshape(shape)
+    if count * dtype.itemsize != len(raw):
+        raise Refusal(
+            f"Input {name!r} of shape {list(shape)} needs {count * dtype.itemsize} bytes, but its "
+            f"binary_data_size is {len(raw)}."
+        )
+    values = np.frombuffer(raw, dtype).reshape(shape)
+    return (values.astype(np.uint32) << 16).view(np.float32) if datatype == "BF16" else values
+
+
+def from_json(name: str, datatype: str, shape: Sequence[int], data: bytes, limits: Limits) -> np.ndarray:
+    """Read the text of a valid JSON array, flat or nested. Null is a missing value."""
+    if not data.startswith(b"["):
+        raise Refusal(f"Input {name!r} needs 'data', an array, or else a binary_data_size.")
+    if datatype == "BYTES":
+        return _strings(name, shape, data, limits)
+    if b'"' in data or b"{" in data:
+        raise Refusal(f"Input {name!r} has datatype {datatype}, but holds text or objects. Give numbers.")
+    if is_nested := data.find(b"[", 1) > 0:
+        _check_nesting(name, shape, data.translate(None, _ALL_BUT_STRUCTURE))
+    dtype = np.dtype(np.float32) if datatype == "BF16" else DTYPES[datatype]
+    if len(data) <= PIECE and not is_nested:
+        values = _numbers(name, dtype, data)
+    else:
+        if not is_nested:
+            _check_shape(name, shape, [data.count(b",") + 1])
+        values = np.concatenate([_numbers(name, dtype, piece) for piece in _flat_pieces(data)])
+    _check_shape(name, shape, [len(values)])
+    return values.reshape(shape)
+
+
+def _flat_pieces(data: bytes) -> Iterator[bytes]:
+    start = 0
+    while start < len(data):
+        stop = data.find(b",", start + PIECE) % (len(data) + 1)
+        yield b"[%b]" % data[start:stop].replace(b"[", b"").replace(b"]", b"")
+        start = stop + 1
+
+
+def _numbers(name: str, dtype: np.dtype, flat: bytes) -> np.ndarray:
+    try:
+        kind = "d" if dtype.kind == "f" else "i"
+        values = np.frombuffer(simdjson.Parser().parse(flat).as_buffer(of_type=kind), kind.replace("i", "q"))  # type: ignore[union-attr, arg-type]
+    except (TypeError, ValueError, RuntimeError, OverflowError):  # null, true, or 2.0 among integers
+        try:
+            listed = orjson.loads(flat)
+        except orjson.JSONDecodeError:
+            raise Refusal(f"Input {name!r} holds an empty array, or a number that is too large.") from None
+        if dtype.kind != "b":
+            jsonio.refuse_booleans(name, listed)
+        values = np.array(listed, float if None in listed else None)
+    if dtype == np.float32 and values.dtype == np.float64 and not np.abs(values).max(initial=0) > 3e38:
+        return values.astype(dtype)
+    return check_values(Tensor(name, dtype.name, (None,), allow_missing=dtype.kind == "f"), values)
+
+
+def _strings(name: str, shape: Sequence[int], data: bytes, limits: Limits) -> np.ndarray:
+    require_within(count := math.prod(shape), limits.max_strings, "strings")
+    strings, structure, end = [], bytearray(), 0
+    for found in islice(_ELEMENT.finditer(data), count + 1):
+        if not found[0].startswith((b'"', b"null")):
+            raise Refusal(f"Input {name!r} has datatype BYTES, but holds {found[0]!r:.40}. Give strings.")
+        try:
+            strings.append(orjson.loads(found[0]))
+        except orjson.JSONDecodeError:
+            raise Refusal(f"Input {name!r} holds {found[0]!r:.40}, which is not valid Unicode.") from None
+        structure += data[end : found.start()]
+        end = found.end()
+    if len(strings) != count:
+        raise Refusal(f"Input {name!r} declares shape {list(shape)}, but does not hold {count} strings.")
+    _check_nesting(name, shape, bytes(structure + data[end:]).translate(None, _ALL_BUT_STRUCTURE))
+    return np.array(strings, object).reshape(shape)
+
+
+def _check_nesting(name: str, shape: Sequence[int], structure: bytes) -> None:
+    """Check an array by its brackets and commas alone, before any value is made."""
+    rank = len(head := structure[: MAX_RANK + 1]) - len(head.lstrip(b"["))
+    found: list[int] = []
+    for depth in range(1, rank + 1):
+        inner = structure.count(b",", 0, structure.find(b"]" * depth)) + 1
+        found.insert(0, inner // math.prod(found) or 1)
+    _check_shape(name, shape, found)
+    regular = b""
+    for size in reversed(found):
+        if size * (len(regular) + 1) > len(structure):
+            break
+        regular = b"[%b%b]" % ((regular + b",") * (size - 1), regular)
+    if regular != structure:
+        raise Refusal(f"Input {name!r} is not a regular array: its rows differ in length or depth.")
+
+
+def _check_shape(name: str, shape: Sequence[int], found: Sequence[int]) -> None:
+    is_flat = len(found) == 1 and found[0] == math.prod(shape)
+    if not is_flat and [n for n in found if n != 1] != [n for n in shape if n != 1]:
+        raise Refusal(f"Input {name!r} declares shape {list(shape)}, but its data has shape {list(found)}.")
+
+
+def to_bytes(block: np.ndarray) -> list[bytes]:
+    """A binary tensor, in pieces."""
+    if block.dtype.kind == "O":
+        return [
+            b"".join([struct.pack("<I", len(own)) + own for own in map(str.encode, piece)])
+            for piece in _pieces(block)
+        ]
+    return [block.tobytes()] if block.nbytes <= PIECE else [piece.tobytes() for piece in _pieces(block)]
+
+
+def to_json(block: np.ndarray) -> list[bytes]:
+    """The items of a flat JSON array, in pieces."""
+    return [
+        b"," * (index > 0) + jsonio.dumps(jsonio.array(piece))[1:-1]
+        for index, piece in enumerate(_pieces(block))
+    ]
+
+
+def _pieces(block: np.ndarray) -> list[np.ndarray]:
+    flat, size = block.ravel(), PIECE // 8
+    return [flat[start : start + size] for start in range(0, len(flat), size)]
