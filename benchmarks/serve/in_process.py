@@ -1,16 +1,19 @@
 """`Predictor` and streams beside bare onnxruntime sessions."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import openvino
 
 from benchmarks.measure import clocked, interleave, peak_flops, print_table
 from benchmarks.serve.workload import Shape, assert_same, ragged
 from serving import Predictor
 
 SHAPES = [Shape(family, *size) for size in ((16, 32), (64, 128), (128, 256)) for family in ("GRU", "LSTM")]
+NARROW = [Shape(family, *size) for size in ((6, 16), (12, 24), (40, 64)) for family in ("GRU", "LSTM")]
 
 
 def open_session(path: Path) -> onnxruntime.InferenceSession:
@@ -18,45 +21,56 @@ def open_session(path: Path) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(path)
 
 
-def in_arrival_order(
-    session: onnxruntime.InferenceSession, records: list[np.ndarray], rows: int
-) -> np.ndarray:
-    """Pad each run of `rows` records to its longest."""
-    name, results = session.get_inputs()[0].name, []
+def sorted_by_hand(run: Callable[..., np.ndarray], records: list[np.ndarray], rows: int) -> np.ndarray:
+    """What a careful user writes: sort by length, pad each run of `rows` records, and pass the lengths."""
+    order, results = np.argsort([len(record) for record in records]), []
     for start in range(0, len(records), rows):
-        run = records[start : start + rows]
-        block = np.zeros((len(run), max(map(len, run)), run[0].shape[1]), np.float32)
-        for row, record in enumerate(run):
+        batch = [records[index] for index in order[start : start + rows]]
+        lengths = np.array([len(record) for record in batch], np.int32)
+        block = np.zeros((len(batch), lengths[-1], batch[0].shape[1]), np.float32)
+        for row, record in enumerate(batch):
             block[row, : len(record)] = record
-        results.append(session.run(None, {name: block})[0])
-    return np.concatenate(results)
+        results.append(run(block, lengths))
+    return np.concatenate(results)[np.argsort(order)]
 
 
-def batch(shapes: list[Shape] = SHAPES) -> None:
+def peers(shape: Shape) -> dict[str, Callable[..., np.ndarray]]:
+    """A default onnxruntime session, and OpenVINO in float32, whose fast operators take no lengths."""
+    session = open_session(shape.export("lengths"))
+    names = [value.name for value in (*session.get_inputs(), *session.get_overridable_initializers())]
+    compiled = openvino.Core().compile_model(
+        shape.export("steps"), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
+    )
+    request = compiled.create_infer_request()
+
+    def last_steps(block: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        return request.infer([block], share_inputs=True, share_outputs=True)[0][
+            np.arange(len(block)), lengths - 1
+        ]
+
+    return {
+        "onnxruntime": lambda *feeds: session.run(None, dict(zip(names, feeds, strict=True)))[0],
+        "OpenVINO": last_steps,
+    }
+
+
+def batch(shapes: list[Shape] = sorted(NARROW + SHAPES, key=lambda shape: shape.units)) -> None:  # noqa: B008
     rows = []
     for shape in shapes:
         records = ragged(2000, shape.width)
-        runs = {
-            "ours": partial(Predictor(shape.export()).predict, records),
-            "masked": partial(in_arrival_order, open_session(shape.export("masked")), records, 32),
-            "singly": partial(in_arrival_order, open_session(shape.export("stock")), records, 1),
-        }
-        for peer in ("masked", "singly"):
-            assert_same(runs["ours"](), runs[peer]())
-        times = interleave({name: clocked(run, 0.2) for name, run in runs.items()}, rounds=3)
-        ours, flops = times["ours"], sum(map(len, records)) * shape.flops_per_step
-        ratios = [f"{times[peer] / ours:.1f}x" for peer in ("masked", "singly")]
-        rows.append(
-            [
-                shape,
-                *(f"{t * 1e3:.0f}" for t in times.values()),
-                *ratios,
-                f"{flops / ours / peak_flops():.0%}",
-            ]
-        )
+        runs = {"ours": partial(Predictor(shape.export()).predict, records)}
+        for name, peer in peers(shape).items():
+            sizes = {size: partial(sorted_by_hand, peer, records, size) for size in (16, 32, 64, 128)}
+            times = interleave({size: clocked(run, 0.01) for size, run in sizes.items()}, rounds=1)
+            runs[name] = sizes[min(times, key=times.get)]
+            assert_same(runs["ours"](), runs[name]())
+        times = interleave({name: clocked(run, 0.2) for name, run in runs.items()})
+        (ours, *others), flops = times.values(), sum(map(len, records)) * shape.flops_per_step
+        ratios = [f"{min(others) / ours:.2f}x", f"{flops / ours / peak_flops():.0%}"]
+        rows.append([shape, *(f"{t * 1e3:.1f}" for t in times.values()), *ratios])
     print_table(
         f"2,000 ragged sequences, ms (peak {peak_flops() / 1e9:.0f} GFLOP/s)",
-        ["Model", "Predictor", "Keras, masked", "Keras, singly", "To masked", "To singly", "Of peak"],
+        ["Model", "Predictor", "onnxruntime, sorted", "OpenVINO, sorted", "To the faster", "Of peak"],
         rows,
     )
 

@@ -66,8 +66,8 @@ def http(shapes: tuple[Shape, ...] = (Shape("GRU", 16, 32), MAIN)) -> None:
         expected = Predictor(model).predict(records)
         with ExitStack() as stack:
             ours = stack.enter_context(servers.our_server(model))
-            litserve = stack.enter_context(servers.litserve(model, *LITSERVE))
-            mlserver = stack.enter_context(servers.mlserver(model, *MLSERVER))
+            litserve = stack.enter_context(servers.litserve(shape.export("lengths"), *LITSERVE))
+            mlserver = stack.enter_context(servers.mlserver(shape.export("lengths"), *MLSERVER))
             entrants = {
                 "gated-serving, binary": (ours, servers.triton_request, servers.triton_answer),
                 "gated-serving, JSON numbers": (ours, servers.json_request, servers.json_answer),

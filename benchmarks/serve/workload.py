@@ -30,7 +30,7 @@ class Shape(NamedTuple):
         return FOLDER / f"{self.family}-{self.width}-{self.units}" / f"{kind}.onnx"
 
     def export(self, kind: str = "plain") -> Path:
-        """Return our "plain" or "streaming" export, or Keras's own: "stock" or "masked".
+        """Return the export that is "plain", "streaming", takes the rows' "lengths", or returns all "steps".
 
         They are made in another process, so that TensorFlow's threads and memory stay out of the timings.
         """

@@ -189,10 +189,9 @@ class ExportedCall(PaddedCall):
             return [self._loop(part.bind(x, state, valid)) for part, state, _ in each]
 
         def operator() -> list[Result]:
-            # Lengths that another runtime may be given become a mask, which `native` takes forwards.
-            as_mask = self.lowering.has_lengths and any(part.go_backwards for part in parts)
-            valid, own = (without_padding(mask, lengths, x), None) if as_mask else (mask, lengths)
-            return native.loops([part.bind(x, state, valid, from_zero=z) for part, state, z in each], own)
+            runs = [part.bind(x, state, mask, from_zero=z) for part, state, z in each]
+            keeps_memory = len(parts[0].cell.states) > 1 and (parts[0].return_state or self.carry is not None)
+            return native.loops(runs, lengths, self.lowering.has_lengths if mask is None else keeps_memory)
 
         if len(parts) > 1 and not native.can_pair(*parts):
             return [self._run(f"{name}/{p.name}", [p], x, [s], [z], mask, lengths)[0] for p, s, z in each]

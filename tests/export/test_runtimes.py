@@ -27,24 +27,27 @@ def test_openvino(entry, tmp_path, request):
             pytest.mark.xfail(reason="OpenVINO ignores the LSTM operator's peepholes", strict=True)
         )
     openvino = pytest.importorskip("openvino", reason="`make test` installs it")
-    model, x = masked(entry, return_sequences=True)
+    x, step = masked(entry)[1], keras.Input((None, *entry.step))
+    layer = entry.make(return_sequences=True, return_state=True)
+    model = randomized(keras.Model(step, keras.tree.flatten(layer(keras.layers.Masking()(step)))))
     path = kg.export_onnx(model, tmp_path / "model.onnx").path
     # On processors that have bfloat16, OpenVINO uses that unless told otherwise.
     compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     for batch in (x, normal(130, 3, *entry.step)):
-        assert_close(compiled(batch)[0][:4], np.stack(alone(model, batch[:4])), 1e-4)
+        assert_close([y[:4] for y in compiled(batch).values()], model(batch[:4]), 1e-4)
 
 
-def test_openvino_reads_the_lengths_of_a_backward_layer(tmp_path):
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_openvino_ends_each_row_at_its_length(tmp_path, has_mask):
     openvino = pytest.importorskip("openvino", reason="`make test` installs it")
-    layer = kg.Bidirectional(kg.GRU(5, return_sequences=True))
-    model, x = randomized(keras.Sequential([keras.Input((None, 3), name="x"), layer])), normal(2, 7, 3)
+    stack = [*[keras.layers.Masking()] * has_mask, kg.Bidirectional(kg.LSTM(5))]
+    model, x = randomized(keras.Sequential([keras.Input((None, 3), name="x"), *stack])), normal(2, 7, 3)
     path = kg.export_onnx(model, tmp_path / "model.onnx", lengths=True).path
     graph = onnx.load(path)
     graph.graph.initializer.pop()  # OpenVINO takes an input that has a default for a constant
     onnx.save(graph, path)
     compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    assert_close(compiled({"x": x, "x_lengths": np.int32([4, 7])})[0][:1, :4], model(x[:1, :4]), 1e-4)
+    assert_close(compiled({"x": x, "x_lengths": np.int32([4, 7])})[0][:1], model(x[:1, :4]), 1e-4)
 
 
 @every_layer

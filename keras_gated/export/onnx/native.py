@@ -80,23 +80,31 @@ def _weights(cell: Any) -> list[np.ndarray]:
     return [w.T, r.T, b.ravel(), *peephole]
 
 
-def _backwards(run: Run) -> Result:
-    """Go forwards over the reversed steps, as OpenVINO misreads the lengths of a reverse operator."""
+def _backwards(run: Run, is_strict: bool) -> Result:
+    """Go forwards over the reversed steps."""
     recurrence = dataclasses.replace(run.recurrence, inputs=[reverse_steps(run.recurrence.inputs[0])])
     ((outputs, state),) = loops(
-        [dataclasses.replace(run, recurrence=recurrence, mask=reverse_steps(run.mask), reverse=False)]
+        [dataclasses.replace(run, recurrence=recurrence, mask=reverse_steps(run.mask), reverse=False)],
+        None,
+        is_strict,
     )
     return Result(None if outputs is None else reverse_steps(outputs), state)
 
 
-def loops(runs: Sequence[Run], lengths: Any = None) -> list[Result]:
+def loops(runs: Sequence[Run], lengths: Any, is_strict: bool) -> list[Result]:
     """Do one run, or a forward and a backward one of the same input, in one operator.
 
     The operator knows only lengths, so under a mask the valid steps are moved to the front. Rows that are
     only padded can have `lengths` in place of a mask, and their outputs past those are zero.
+
+    OpenVINO's fast operators ignore the lengths. Under a mask the results are therefore read from the outputs
+    of a forward operator. `is_strict` is for results that cannot be, such as an LSTM's memory: a `clip` that
+    changes no value makes OpenVINO use its general loop.
     """
     if runs[0].mask is not None and any(run.reverse for run in runs):
-        return [_backwards(run) if run.reverse else loops([run])[0] for run in runs]
+        return [
+            _backwards(run, is_strict) if run.reverse else loops([run], None, is_strict)[0] for run in runs
+        ]
     cells = [run.recurrence.cell for run in runs]
     cell, x, mask = cells[0], runs[0].recurrence.inputs[0], runs[0].mask
     states = [None if run.from_zero else run.state for run in runs]
@@ -124,6 +132,8 @@ def loops(runs: Sequence[Run], lengths: Any = None) -> list[Result]:
     attributes["direction"] = "bidirectional" if len(runs) > 1 else ("forward", "reverse")[runs[0].reverse]
     if scaled := [a for a in activations if len(a) > 1]:
         attributes |= {"activation_alpha": [a[1] for a in scaled], "activation_beta": [a[2] for a in scaled]}
+    if is_strict and lengths is not None:
+        attributes["clip"] = float(np.finfo(np.float32).max)
     if isinstance(cell, GRUCell):
         attributes["linear_before_reset"] = int(cell.reset_after)
     state_spec = tf.TensorSpec([len(runs), x.shape[0], cell.units])
@@ -138,6 +148,10 @@ def loops(runs: Sequence[Run], lengths: Any = None) -> list[Result]:
     results: list[Result] = []
     for index, (run, state) in enumerate(zip(runs, states, strict=True)):
         final = [direction(s, index, 0) for s in last]
+        if mask is not None:
+            rows = tf.maximum(counts - 1, 0) * batch + tf.range(batch)[:, None]
+            flat = tf.reshape(y, [-1, cell.units])
+            final[0] = masks.where(lengths > 0, tf.gather(flat, rows[:, -1]), None)
         if state is not None and lengths is not None:  # the operator gives an empty row zeros
             final = masks.hold(lengths > 0, final, state)
         if not run.sequences:
@@ -145,8 +159,7 @@ def loops(runs: Sequence[Run], lengths: Any = None) -> list[Result]:
         elif mask is None:
             outputs = swap(direction(y, index, 1))
         else:  # a masked step repeats the one processed before it
-            rows = tf.maximum(counts - 1, 0) * batch + tf.range(batch)[:, None]
-            taken = tf.gather(tf.reshape(y, [-1, cell.units]), rows)
+            taken = tf.gather(flat, rows)
             outputs = masks.where(counts > 0, taken, None if state is None else state[0][:, None])
         results.append(run.result(outputs, final))
     return results
