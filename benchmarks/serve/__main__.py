@@ -17,6 +17,7 @@ PARTS = {
     "huge": "long_tables",
     "start": "commands",
     "http": "over_http",
+    "fairness": "over_http",
     "soak": "over_http",
     "generate": "generation",
     "beams": "generation",

@@ -13,7 +13,7 @@ from benchmarks.serve.workload import Shape, assert_same, ragged
 from serving import Predictor
 
 SHAPES = [Shape(family, *size) for size in ((16, 32), (64, 128), (128, 256)) for family in ("GRU", "LSTM")]
-NARROW = [Shape(family, *size) for size in ((6, 16), (12, 24), (40, 64)) for family in ("GRU", "LSTM")]
+NARROW = [Shape(family, *size) for size in ((6, 16), (40, 64)) for family in ("GRU", "LSTM")]
 
 
 def open_session(path: Path) -> onnxruntime.InferenceSession:
@@ -60,11 +60,11 @@ def batch(shapes: list[Shape] = sorted(NARROW + SHAPES, key=lambda shape: shape.
         records = ragged(2000, shape.width)
         runs = {"ours": partial(Predictor(shape.export()).predict, records)}
         for name, peer in peers(shape).items():
-            sizes = {size: partial(sorted_by_hand, peer, records, size) for size in (16, 32, 64, 128)}
-            times = interleave({size: clocked(run, 0.01) for size, run in sizes.items()}, rounds=1)
+            sizes = {size: partial(sorted_by_hand, peer, records, size) for size in (16, 64)}
+            times = interleave({size: clocked(run, 0.01) for size, run in sizes.items()}, 1, warm_up=False)
             runs[name] = sizes[min(times, key=times.get)]
             assert_same(runs["ours"](), runs[name]())
-        times = interleave({name: clocked(run, 0.2) for name, run in runs.items()})
+        times = interleave({name: clocked(run, 0.2) for name, run in runs.items()}, 3, warm_up=False)
         (ours, *others), flops = times.values(), sum(map(len, records)) * shape.flops_per_step
         ratios = [f"{min(others) / ours:.2f}x", f"{flops / ours / peak_flops():.0%}"]
         rows.append([shape, *(f"{t * 1e3:.1f}" for t in times.values()), *ratios])

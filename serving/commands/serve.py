@@ -25,7 +25,7 @@ LIMITS = {
     "body_seconds": "in which its body must arrive",
 }
 SHUTDOWN_SECONDS = 120
-SWITCH_SECONDS = 2e-4  # how long a thread that runs Python may keep the event loop waiting
+SWITCH_SECONDS = 1e-3  # how long a thread that runs Python may keep the event loop waiting
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

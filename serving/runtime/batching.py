@@ -22,7 +22,7 @@ MAX_STEPS = 2**16
 MAX_ELEMENTS = 2**22
 # A batch takes shorter rows while its padding stays under this share, or under this many steps.
 PADDING_SHARE = 0.15
-FREE_PADDING = 64
+FREE_PADDING = 128
 
 
 def plan(signature: Signature, records: Sequence[Record]) -> list[list[Record]]:
@@ -67,12 +67,14 @@ def plan_block(signature: Signature, block: np.ndarray) -> list[slice]:
 def pad(arrays: Arrays) -> tuple[np.ndarray, list[int] | None]:
     """Stack arrays, with zeros after the short ones. Also return their lengths, if those differ or are 0."""
     lengths = list(map(len, arrays)) if arrays[0].ndim else [1]
-    if min(lengths) == max(lengths) > 0:
+    longest, step = max(*lengths, 1), arrays[0].shape[1:]
+    if min(lengths) == longest:
         return np.array(arrays), None
-    block = np.zeros((len(arrays), max(*lengths, 1), *arrays[0].shape[1:]), arrays[0].dtype)
-    for row, array in enumerate(arrays):
-        block[row, : len(array)] = array
-    return block, lengths
+    zeros, parts = np.zeros((longest - min(lengths), *step), arrays[0].dtype), []
+    gaps = {length: [zeros[: longest - length]] for length in set(lengths)} | {longest: []}
+    for array, length in zip(arrays, lengths, strict=True):  # one copy of many is quicker than many of one
+        parts += (array, *gaps[length])
+    return np.concatenate(parts).reshape(len(arrays), longest, *step), lengths
 
 
 class Sizes:

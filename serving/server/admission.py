@@ -1,12 +1,14 @@
 """Lets a request in, and reads its body, within the limits."""
 
 import asyncio
+import io
 import zlib
 from collections.abc import Mapping
 
 from starlette.types import Receive
 
 from serving.server.limits import Limits, Refusal
+from serving.server.tensors import PIECE
 
 
 class Admission:
@@ -41,7 +43,7 @@ class Place:
             raise Refusal(f"Content-Encoding {encoding!r:.40} is not supported. Use gzip or deflate.", 415)
         self._check_size(int(headers.get(b"content-length", 0)))
         inflater = None if encoding == "identity" else zlib.decompressobj(zlib.MAX_WBITS | 32)
-        parts, sent, more = [], 0, True
+        body, sent, more = io.BytesIO(), 0, True  # which grows in place, where a join would stall the loop
         try:
             async with asyncio.timeout(self._limits.body_seconds):
                 while more:
@@ -50,17 +52,18 @@ class Place:
                         raise Refusal("The client went away.", 499)
                     chunk, more = message.get("body", b""), message.get("more_body", False)
                     self._check_size(sent := sent + len(chunk))
-                    if inflater:
-                        chunk = inflater.decompress(chunk, self._limits.max_body - self._size + 1)
-                    self._hold(len(chunk))
-                    parts.append(chunk)
+                    while inflater and len(chunk := inflater.decompress(chunk, PIECE)) == PIECE:
+                        self._hold(body.write(chunk))
+                        chunk = inflater.unconsumed_tail
+                        await asyncio.sleep(0)
+                    self._hold(body.write(chunk))
             if inflater and (not inflater.eof or inflater.unused_data):
                 raise zlib.error("it is cut short, or has bytes after its end")
         except zlib.error as error:
             raise Refusal(f"The body is not valid {encoding} ({error}).") from None
         except TimeoutError:
             raise Refusal(f"The body did not arrive within {self._limits.body_seconds:g} s.", 408) from None
-        return b"".join(parts)
+        return body.getvalue()
 
     def _hold(self, size: int) -> None:
         self._size += size

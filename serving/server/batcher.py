@@ -65,17 +65,23 @@ class Batcher:
 
     def _dispatch(self, lane: _Lane) -> None:
         lane.is_due = False
-        while lane.waiting and lane.running < self._threads:
-            jobs = self._take(lane)
+        while lane.waiting and (free := self._free_threads(lane)) > 0:
+            jobs = self._take(lane, free)
             is_wide = len(jobs) == 1 and jobs[0].seconds > WIDE_SECONDS
             is_wide = is_wide and not any(own.running or own.waiting for own in self._lanes)
             lane.running += 1
             self._pool.submit(self._run, asyncio.get_running_loop(), lane, jobs, is_wide)
 
-    def _take(self, lane: _Lane) -> list[_Job]:
+    def _free_threads(self, lane: _Lane) -> int:
+        """A few light jobs leave one core to the event loop, which has as much to do for them."""
+        seconds = sum([job.seconds for job in lane.waiting])
+        is_light = seconds < min(lane.bound, len(lane.waiting) * INLINE_SECONDS)
+        return max(self._threads - is_light, 1) - lane.running
+
+    def _take(self, lane: _Lane, free: int) -> list[_Job]:
         """Remove the oldest job, and later ones of its kind up to this thread's share of the work."""
         oldest, *later = lane.waiting
-        share = sum(job.seconds for job in lane.waiting) / (self._threads - lane.running)
+        share = sum(job.seconds for job in lane.waiting) / free
         room = min(max(share, INLINE_SECONDS), lane.bound) * 1.001 - oldest.seconds
         jobs, lane.waiting = [oldest], []
         for job in later:

@@ -37,7 +37,8 @@ class Call:
 
     model: Served | None = None
     id: str | None = None
-    error: Exception | None = None
+    error: str | None = None  # not the exception, whose frames would keep the body until a collection
+    _trace: str | None = None
     status = 0
     _has_events = False
     _gone: asyncio.Future[Any] | None = None
@@ -82,7 +83,7 @@ class Call:
 
     def refusal(self, error: Exception) -> Response:
         """The answer for an error. One that is not the client's keeps its cause for the log."""
-        self.error, headers = error, None
+        self.error, headers = str(error) or repr(error), None
         if isinstance(error, HTTPException):
             status, text, headers = error.status_code, error.detail, error.headers
         elif isinstance(error, Refusal):
@@ -93,6 +94,8 @@ class Call:
             status, text = 503, "The server has not enough memory for this request. Send less at once."
         else:
             status, text = 500, "The server failed on this request. Its log has the cause."
+        self._trace = trace(error) if status >= 500 else None
+        error.__traceback__ = None
         body = jsonio.dumps({"error": text.encode(errors="backslashreplace").decode()})
         return Response(body, status, headers, "application/json")
 
@@ -107,9 +110,8 @@ class Call:
 
     def write(self, log: Log, seconds: float) -> None:
         """Headers and the query are left out, as they may hold secrets."""
-        is_ours = self.error is not None and self.status >= 500
         log(
-            logging.ERROR if is_ours else logging.WARNING if self.error else logging.INFO,
+            logging.ERROR if self._trace else logging.WARNING if self.error else logging.INFO,
             "request_failed" if self.error else "request",
             status=self.status,
             method=self._scope["method"],
@@ -119,8 +121,8 @@ class Call:
             version=self.model and self.model.version,
             id=self.id,
             seconds=round(seconds, 6),
-            error=self.error and str(self.error),
-            trace=trace(self.error) if self.error and is_ours else None,
+            error=self.error,
+            trace=self._trace,
         )
 
     async def _send_piece(self, body: bytes, is_last: bool) -> None:

@@ -35,16 +35,16 @@ class Inference:
         self, model: Served, request: protocol.Request, stream: LiveStream | None, on_slice: OnSlice
     ) -> Answer:
         """Run a request. `on_slice` is called as a generation goes on, and may end it by raising."""
-        rows, call, task = await self._rows(model, request), self._batcher.call, request.task
+        call, task, reading = self._batcher.call, request.task, _reading_seconds(model, request)
+        rows = await call(reading, Rows, model, request, self._limits)
         if stream:
             model.engine.require_streaming()
             if rows.count != 1:
                 raise Refusal(f"A request of a stream holds one row, not {rows.count}.")
             if getattr(task, "beam_size", 1) > 1 and isinstance(task, OnePass):
                 raise Refusal("A stream is decoded greedily. Leave out beam_size.")
-        reading = _reading_seconds(model, request) / len(rows.parts)
         for part in rows.parts:
-            records = await call(reading + len(part) * ROW_SECONDS, rows.records, part)
+            records = await call(reading / len(rows.parts) + len(part) * ROW_SECONDS, rows.records, part)
             if stream:
                 stream.lend(records[0])
             if isinstance(task, Continue):
@@ -64,9 +64,6 @@ class Inference:
         if stream:
             stream.keep(records[0])
         return answer
-
-    def _rows(self, model: Served, request: protocol.Request) -> Awaitable[Rows]:
-        return self._batcher.call(_reading_seconds(model, request), Rows, model, request, self._limits)
 
     async def _continue(
         self, model: Served, task: Continue, records: list[Record], on_slice: OnSlice
@@ -89,7 +86,7 @@ class Inference:
                 )
 
     def _run(self, model: Served, requests: list[list[Record]], is_wide: bool) -> None:
-        model.engine.run(self._joined(model, requests), "any" if is_wide else "caller", checked=True)
+        model.engine.run(self._joined(model, requests), "any" if is_wide else "caller")
 
     def _read(self, model: Served, task: Continue, requests: list[list[Record]], is_wide: bool) -> None:
         task.read(model.engine, self._joined(model, requests), "any" if is_wide else "caller")

@@ -1,6 +1,5 @@
 """Requests and answers of the Open Inference Protocol: JSON, optionally followed by raw tensors."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -13,14 +12,15 @@ from serving import jsonio
 from serving.runtime.generation import Forecast, Generate
 from serving.runtime.tasks import DecodeCtc, Predict, Task
 from serving.server import tensors
-from serving.server.limits import MAX_BEAMS, Limits, Refusal
+from serving.server.limits import MAX_BEAMS, Limits, Refusal, require_within
+from serving.server.tensors import MAX_TENSORS, JsonArray
 from serving.signature import Tensor
 
 Headers = dict[bytes, bytes]
 
 HEADER_LENGTH = b"inference-header-content-length"
 JSON: Headers = {b"content-type": b"application/json"}
-MAX_TENSORS, MAX_FIELD = 1024, 2**16  # of a request; bytes in its parameters or in a shape
+MAX_FIELD = 2**16  # bytes in a request's parameters or id, or in a shape
 TASKS: dict[str, Any] = {"generate": Generate, "forecast": Forecast, "decode_ctc": DecodeCtc}
 _PREDICT = Predict()
 _Name = Annotated[str, Meta(max_length=256)]
@@ -100,7 +100,10 @@ def decode(body: bytes, header_length: bytes | None, limits: Limits, task: str |
         split = int(header_length) if header_length.isdigit() and len(header_length) < 20 else 0
         if not 0 < split <= len(body):
             raise Refusal(f"Inference-Header-Content-Length must be the JSON's size, at most {len(body)}.")
-    message, raw = _message(body[:split]), memoryview(body)[split:]
+    (text, arrays), raw = tensors.set_numbers_aside(body, split), memoryview(body)[split:]
+    if len(text) > MAX_FIELD:
+        require_within(JsonArray(text, 0, len(text)).items(), 2 * limits.max_strings, "strings and fields")
+    message = _message(text)
     parameters = _part("parameters", message.parameters, _PARAMETERS) or _NO_PARAMETERS
     if (parameters.sequence_start or parameters.sequence_end) and not parameters.sequence_id:
         raise Refusal('sequence_start and sequence_end need a sequence_id other than 0 and "".')
@@ -122,7 +125,8 @@ def decode(body: bytes, header_length: bytes | None, limits: Limits, task: str |
             )
         size = entry.parameters.binary_data_size if entry.parameters else None
         if size is None:
-            given[name] = tensors.from_json(name, datatype, shape, bytes(entry.data), limits)
+            array = arrays.get(data := bytes(entry.data)) or JsonArray(data, 0, len(data))
+            given[name] = tensors.from_json(name, datatype, shape, array, limits)
         elif size > len(raw):
             raise Refusal(
                 f"Input {name!r} has a binary_data_size of {size}, and the body has {len(raw)} left."
@@ -143,15 +147,7 @@ def _message(text: bytes) -> _Message:
     except msgspec.ValidationError as error:
         raise Refusal(f"The request does not follow the protocol: {error!s:.300}.") from None
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-        # JSON has no NaN, but Python and tritonclient write it for a missing value.
-        outside_strings = re.compile(rb'((?:%b|[^"N]++)*+)([^"]{0,65536}+a?N?)' % tensors.STRING)
-        if b"NaN" in text and (spelled := outside_strings.sub(_with_nulls, text)) != text:
-            return _message(spelled)
-        raise Refusal(f"The request is not valid JSON, which has no Infinity: {error}.") from None
-
-
-def _with_nulls(found: re.Match[bytes]) -> bytes:
-    return found[1] + found[2].replace(b"NaN", b"null")
+        raise Refusal(f"The request is not valid JSON: {error}.") from None
 
 
 def _part(name: str, text: Raw, decoder: msgspec.json.Decoder[Any]) -> Any:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from serving.errors import RecordError
 from serving.runtime.decoding import classes
 from serving.runtime.decoding.sampling import check_seed
-from serving.runtime.records import Record, check_record, describe_shape
+from serving.runtime.records import Record, check_record, check_shape, describe_shape
 from serving.runtime.tasks import Predict
 from serving.server.limits import Limits, Refusal, require_within
 from serving.server.protocol import Request
@@ -63,17 +64,21 @@ class Rows:
     def records(self, part: range) -> list[Record]:
         """Some rows, checked and without their padding. Raises RecordError."""
         inputs, lengths, records = self.model.signature.inputs, self._lengths, []
+        # Values that have the model's type are left for the engine, which checks a whole batch at once.
+        is_typed = self._charged is None and [block.dtype for block in self._blocks] == self.model.dtypes
         for row in part:
-            arrays = [
+            arrays: Any = [
                 block[row, : lengths[tensor.clock][row]] if tensor.clock in lengths else block[row, ...]
                 for tensor, block in zip(inputs, self._blocks, strict=True)
             ]
             try:
-                records.append(
-                    Record(check_record(inputs, arrays if len(arrays) > 1 else arrays[0]), position=row)
-                )
+                if is_typed and len(arrays) == 1:
+                    check_shape(inputs[0], arrays[0].shape)
+                else:
+                    arrays = check_record(inputs, arrays if len(arrays) > 1 else arrays[0])
             except RecordError as error:
                 raise RecordError(error.cause, row) from None
+            records.append(Record(arrays, position=row))
         if self._charged is not None:
             raise_fault(self.model.engine.encode(records))
             for record in records:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from serving import jsonio
 from serving.errors import SessionError
 from serving.runtime.batching import Sizes
@@ -33,6 +35,7 @@ class Served:
         self.about = jsonio.dumps({"model_name": name, "model_version": self.version})
         self.signature, self.sizes = model.signature, Sizes(model.signature)
         self.inputs = [tensor.name for tensor in self.signature.inputs]
+        self.dtypes = [np.dtype(tensor.dtype) for tensor in self.signature.inputs]
         self.outputs = Predict().outputs(self.engine)
         timed = [tensor for tensor in self.signature.inputs if tensor.clock is not None]
         clocks = {name: t.clock for t in timed for name in (t.lengths, f"{t.name}_lengths") if name}

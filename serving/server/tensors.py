@@ -7,8 +7,12 @@ their turns.
 import math
 import re
 import struct
+import threading
+import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import orjson
@@ -28,10 +32,11 @@ DTYPES = {
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 DTYPES["BF16"] = np.dtype("<u2")  # the upper half of a float32
-MAX_RANK = 16
-PIECE = 2**18  # bytes
-STRING = rb'"(?:[^"\\]++|\\.)*+"'
-_ELEMENT = re.compile(STRING + rb"|[^\s\[\],]++")
+MAX_RANK, MAX_TENSORS = 16, 1024
+PIECE = 2**17  # bytes
+_DATA = re.compile(rb'"data"\s*+:\s*+\[')
+_ELEMENT = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[^\s\[\],]++')
+_THREAD = threading.local()
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 
 
@@ -58,49 +63,87 @@ def from_bytes(name: str, datatype: str, shape: Sequence[int], raw: memoryview, 
     return (values.astype(np.uint32) << 16).view(np.float32) if datatype == "BF16" else values
 
 
-def from_json(name: str, datatype: str, shape: Sequence[int], data: bytes, limits: Limits) -> np.ndarray:
-    """Read the text of a valid JSON array, flat or nested. Null is a missing value."""
-    if not data.startswith(b"["):
+class JsonArray(NamedTuple):
+    """Where the text of an array lies in a body. It may not be valid JSON."""
+
+    body: bytes
+    start: int
+    stop: int
+
+    def pieces(self) -> Iterator[bytes]:
+        """The text, cut at some of its commas, which are left out."""
+        start = self.start
+        while (stop := self.body.find(b",", start + PIECE, self.stop)) > 0:
+            yield self.body[start:stop]
+            start = stop + 1
+            time.sleep(0)  # hands the interpreter to the event loop, if that is waiting
+        yield self.body[start : self.stop]
+
+    def items(self) -> int:
+        """How many values it has, if they are numbers."""
+        return sum(piece.count(b",") + 1 for piece in self.pieces())
+
+
+def set_numbers_aside(body: bytes, size: int) -> tuple[bytes, dict[bytes, JsonArray]]:
+    """The first `size` bytes, with a mark in place of each `data` that holds no strings, and those arrays.
+
+    A JSON parser would go through all their numbers, with no pause for other threads.
+    """
+    kept, arrays, end, position = [], dict[bytes, JsonArray](), 0, 0
+    while len(arrays) < MAX_TENSORS and (found := _DATA.search(body, position, size)):
+        start, position = found.end() - 1, size
+        for byte in b'}"{':
+            position = index if (index := body.find(byte, start, position)) > 0 else position
+        stop = body.rfind(b"]", start, position) + 1
+        if stop and body[found.start() - 1] != ord("\\") and body[stop:position].strip() in (b"", b","):
+            kept += body[end:start], (mark := b'{"array":%d}' % len(arrays))
+            arrays[mark], end = JsonArray(body, start, stop), stop
+    return b"".join([*kept, body[end:size]]), arrays
+
+
+def from_json(name: str, datatype: str, shape: Sequence[int], data: JsonArray, limits: Limits) -> np.ndarray:
+    """Read an array, flat or nested. Null and NaN are missing values."""
+    body, start, stop = data
+    if not body.startswith(b"[", start):
         raise Refusal(f"Input {name!r} needs 'data', an array, or else a binary_data_size.")
     if datatype == "BYTES":
-        return _strings(name, shape, data, limits)
-    if b'"' in data or b"{" in data:
+        return _strings(name, shape, body[start:stop], limits)
+    if body.find(b'"', start, stop) > 0 or body.find(b"{", start, stop) > 0:
         raise Refusal(f"Input {name!r} has datatype {datatype}, but holds text or objects. Give numbers.")
-    if is_nested := data.find(b"[", 1) > 0:
-        _check_nesting(name, shape, data.translate(None, _ALL_BUT_STRUCTURE))
     dtype = np.dtype(np.float32) if datatype == "BF16" else DTYPES[datatype]
-    if len(data) <= PIECE and not is_nested:
-        values = _numbers(name, dtype, data)
+    is_nested = body.find(b"[", start + 1, stop) > 0 or body.find(b"]", start, stop - 1) > 0
+    if stop - start <= PIECE and not is_nested:
+        values = _numbers(name, dtype, body[start:stop])
     else:
-        if not is_nested:
-            _check_shape(name, shape, [data.count(b",") + 1])
-        values = np.concatenate([_numbers(name, dtype, piece) for piece in _flat_pieces(data)])
+        _check_shape(name, shape, [data.items()])
+        if is_nested:
+            _check_nesting(
+                name, shape, b",".join(own.translate(None, _ALL_BUT_STRUCTURE) for own in data.pieces())
+            )
+        flat = (b"[%b]" % piece.replace(b"[", b" ").replace(b"]", b" ") for piece in data.pieces())
+        values = np.concatenate([_numbers(name, dtype, piece) for piece in flat])
     _check_shape(name, shape, [len(values)])
     return values.reshape(shape)
 
 
-def _flat_pieces(data: bytes) -> Iterator[bytes]:
-    start = 0
-    while start < len(data):
-        stop = data.find(b",", start + PIECE) % (len(data) + 1)
-        yield b"[%b]" % data[start:stop].replace(b"[", b"").replace(b"]", b"")
-        start = stop + 1
-
-
 def _numbers(name: str, dtype: np.dtype, flat: bytes) -> np.ndarray:
+    if not hasattr(_THREAD, "parser"):
+        _THREAD.parser = simdjson.Parser()
     try:
-        kind = "d" if dtype.kind == "f" else "i"
-        values = np.frombuffer(simdjson.Parser().parse(flat).as_buffer(of_type=kind), kind.replace("i", "q"))  # type: ignore[union-attr, arg-type]
+        kind, parsed_as = ("d", np.float64) if dtype.kind == "f" else ("i", np.int64)
+        parser = _THREAD.parser if len(flat) < 2 * PIECE else simdjson.Parser()  # a parser keeps its memory
+        values: np.ndarray = np.frombuffer(parser.parse(flat).as_buffer(of_type=kind), parsed_as)
     except (TypeError, ValueError, RuntimeError, OverflowError):  # null, true, or 2.0 among integers
-        try:
-            listed = orjson.loads(flat)
-        except orjson.JSONDecodeError:
-            raise Refusal(f"Input {name!r} holds an empty array, or a number that is too large.") from None
+        try:  # JSON has no NaN, but Python and tritonclient write it
+            listed = orjson.loads(flat.replace(b"NaN", b"null"))
+        except orjson.JSONDecodeError as error:
+            raise Refusal(f"Input {name!r} is not valid JSON, which has no Infinity: {error.msg}.") from None
         if dtype.kind != "b":
             jsonio.refuse_booleans(name, listed)
         values = np.array(listed, float if None in listed else None)
-    if dtype == np.float32 and values.dtype == np.float64 and not np.abs(values).max(initial=0) > 3e38:
-        return values.astype(dtype)
+    if dtype == np.float32 and values.dtype == np.float64:
+        with suppress(FloatingPointError), np.errstate(over="raise"):
+            return values.astype(dtype)
     return check_values(Tensor(name, dtype.name, (None,), allow_missing=dtype.kind == "f"), values)
 
 

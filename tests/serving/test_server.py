@@ -124,7 +124,14 @@ def test_an_empty_id_is_echoed_and_bfloat16_is_read(address, classifier):
 def test_a_request_of_many_rows_and_pieces(address, tagger, binary):
     xs, lengths = np.array(sequences([12] * 2500)), np.arange(2500, dtype=np.int32) % 12 + 1
     outputs = [triton.InferRequestedOutput("all", binary_data=binary)]
-    got = infer(address, "tagger", {"x": xs, "lengths": lengths}, binary, outputs=outputs).as_numpy("all")
+    got = infer(
+        address,
+        "tagger",
+        {"x": xs, "lengths": lengths},
+        binary,
+        outputs=outputs,
+        request_compression_algorithm="gzip",
+    ).as_numpy("all")
     for row in (0, 1023, 1024, 2499):
         wanted = tagger.reference(xs[row, : lengths[row]])
         assert_close(got[row], np.pad(wanted, [(0, 12 - len(wanted)), (0, 0)]))
@@ -151,14 +158,15 @@ def test_json_data_is_read_as_numpy_reads_it(data, indent, piece, datatype):
 
     data = spelled([data]) if datatype == "BYTES" else [data]
     text, wanted = json.dumps(data, indent=indent).encode(), np.array(data, object)
+    array = tensors.JsonArray(text, 0, len(text))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tensors, "PIECE", piece)
         if wanted.size and not any(isinstance(value, list) for value in wanted.flat):
-            assert tensors.from_json("x", datatype, wanted.shape, text, Limits()).tolist() == data
+            assert tensors.from_json("x", datatype, wanted.shape, array, Limits()).tolist() == data
             return
         for shape in ([max(len(leaves(data)), 1)], [text.count(b",") + 1], [n or 1 for n in wanted.shape]):
             with pytest.raises(Refusal):
-                tensors.from_json("x", datatype, shape, text, Limits())
+                tensors.from_json("x", datatype, shape, array, Limits())
 
 
 def test_requests_of_one_stream_take_turns(address, tagger):
@@ -180,6 +188,8 @@ def test_requests_of_one_stream_take_turns(address, tagger):
     [
         ("{", {}, "not valid JSON"),
         ([], {}, "Expected `object`"),
+        (json.dumps(message()).replace("2, 3]}", "2]3]}"), {}, "shape"),
+        (json.dumps(message(data=[[1, 2, 3]])).replace("3]]", "3]4]"), {}, "not valid JSON"),
         ({}, {}, "required field `inputs`"),
         (message(name="z"), {}, "inputs are ['x']"),
         (message(datatype="BYTES"), {}, "datatype"),
