@@ -54,9 +54,9 @@ def weights(size: str) -> Path:
 
 def our_export(size: str) -> Path:
     def make(path: Path) -> None:
-        from keras_gated.raft import RAFT
+        import keras_gated as kg
 
-        RAFT.from_checkpoint(weights(size)).write_onnx(path)
+        kg.export_onnx(kg.RAFT.from_checkpoint(weights(size)), path)
 
     return _cached(f"{size}.onnx", make)
 

@@ -5,12 +5,13 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 
 from benchmarks.flow import files
 from benchmarks.flow.peer import torchvision
 from benchmarks.measure import clocked, interleave, print_table
 from serving.cores import usable_cores
-from serving.flow.estimator import FlowEstimator, onnxruntime
+from serving.flow.estimator import FlowEstimator
 
 FULL_HD = (1080, 1920)
 SAME = 1e-3  # pixels, on average

@@ -1,6 +1,7 @@
 """`gated-serving predict`."""
 
 import argparse
+import gc
 import sys
 import time
 from dataclasses import fields
@@ -99,6 +100,7 @@ def run(arguments: argparse.Namespace) -> None:
     from serving.files.source import ReadOptions
 
     start = time.perf_counter()
+    gc.set_threshold(50_000)  # a shard is thousands of objects, with no cycles for the collector to find
     report = predict_file(
         arguments.model,
         arguments.input,
