@@ -24,7 +24,7 @@ from keras_gated import demo
 FOLDER, WEB = ROOT / "build" / "exports", ROOT / "build" / "web"
 IN_NODE = """
 const ort = require("onnxruntime-web"), fs = require("fs"), [path, feeds] = JSON.parse(fs.readFileSync(0));
-for (const [name, [data, shape]] of Object.entries(feeds)) feeds[name] = new ort.Tensor("float32", data, shape);
+for (const name in feeds) feeds[name] = new ort.Tensor("float32", ...feeds[name]);
 ort.InferenceSession.create(fs.readFileSync(path)).then(async (session) => {
   console.log(JSON.stringify(Array.from((await session.run(feeds))[session.outputNames[0]].data)));
 });

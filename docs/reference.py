@@ -11,10 +11,9 @@ from typing import Any
 import keras_gated as kg
 import keras_gated.raft
 import serving
-from keras_gated.cells.gru import GRUEquations
-from keras_gated.cells.lstm import LSTMEquations
 from keras_gated.export.report import Report
 from serving.flow import formats, scores
+from serving.runtime.tasks import Task
 
 PAGE = Path(__file__).with_name("api.md")
 SECTIONS = {
@@ -28,8 +27,6 @@ SECTIONS = {
 }
 # A layer's other methods serve Keras and the loop.
 LAYER_METHODS = {"Cell": ("step", "call", "project_constant"), "RAFT": ("from_checkpoint", "call")}
-# The dense cells stand for their families, whose equations and options a base class describes.
-FAMILIES = {kg.GRUCell: GRUEquations, kg.LSTMCell: LSTMEquations}
 
 
 def signature(name: str, function: Any) -> str:
@@ -47,10 +44,17 @@ def markdown(docstring: str) -> str:
         body = re.sub(r"\n {8,}", " ", match[2])
         if match[1] in ("Returns", "Yields"):
             return f"{match[1]}: {' '.join(body.split())}"
+        if match[1] == "Example":
+            return f"```pycon{textwrap.dedent(match[2])}\n```"
         title = "Arguments" if match[1] == "Args" else match[1]
         return f"{title}:\n" + re.sub(r"\n    ([^:]+):", r"\n- `\1`:", body)
 
-    return re.sub(r"^(Args|Attributes|Raises|Returns|Yields):((?:\n    .*)+)", section, docstring, flags=re.M)
+    return re.sub(
+        r"^(Args|Attributes|Example|Raises|Shapes|Returns|Yields):((?:\n    .*)+)",
+        section,
+        docstring,
+        flags=re.M,
+    )
 
 
 def entries(name: str, item: Any, level: int = 3) -> Iterator[str]:
@@ -60,18 +64,20 @@ def entries(name: str, item: Any, level: int = 3) -> Iterator[str]:
     elif inspect.isclass(item) and not issubclass(item, Exception):
         constructors = (vars(c)["__init__"] for c in item.__mro__ if "__init__" in vars(c))
         yield signature(name.rpartition(".")[2], functools.partial(next(constructors), None))
-    for source in (item, FAMILIES.get(item)):
-        if source is not None:
-            yield markdown(inspect.cleandoc(source.__doc__))
+    yield markdown(inspect.getdoc(item))
     if inspect.ismodule(item):
         members = [k for k, v in vars(item).items() if getattr(v, "__module__", "") == item.__name__]
-    elif inspect.isclass(item) and hasattr(item, "get_config"):
+    elif inspect.isclass(item) and (hasattr(item, "get_config") or issubclass(item, Task)):
         members = list(LAYER_METHODS.get(item.__name__, ()))
     else:
         members = list(vars(item)) if inspect.isclass(item) else []
     for member in members:
         value = getattr(item, member)
-        if not member.startswith("_") and (inspect.isroutine(value) or isinstance(value, property)):
+        if (
+            inspect.getdoc(value)
+            and not member.startswith("_")
+            and (inspect.isroutine(value) or isinstance(value, property))
+        ):
             yield from entries(f"{name}.{member}", value, level + 1)
 
 

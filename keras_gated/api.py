@@ -6,25 +6,17 @@ import keras
 
 from keras_gated import datasets, plots
 from keras_gated.cells.base import Cell
-from keras_gated.cells.conv import ConvGRUCell, ConvLSTMCell, Convolutional, SepConvGRUCell
+from keras_gated.cells.conv import ConvGRUCell, ConvLSTMCell, SepConvGRUCell
+from keras_gated.cells.convolutional import Convolutional
 from keras_gated.cells.gru import GRUCell
 from keras_gated.cells.lstm import LSTMCell
 from keras_gated.cells.simple import SimpleRNNCell
-from keras_gated.insight.explain import explain
+from keras_gated.inspection.explain import explain
 from keras_gated.layers.attention import AttentionPooling
 from keras_gated.layers.bidirectional import Bidirectional
-from keras_gated.layers.named import (
-    GRU,
-    LSTM,
-    ConvGRU1D,
-    ConvGRU2D,
-    ConvGRU3D,
-    ConvLSTM1D,
-    ConvLSTM2D,
-    ConvLSTM3D,
-    SepConvGRU2D,
-    SimpleRNN,
-)
+from keras_gated.layers.conv_gru import ConvGRU1D, ConvGRU2D, ConvGRU3D, SepConvGRU2D
+from keras_gated.layers.conv_lstm import ConvLSTM1D, ConvLSTM2D, ConvLSTM3D
+from keras_gated.layers.dense import GRU, LSTM, SimpleRNN
 from keras_gated.layers.rnn import RNN, reset_states
 from keras_gated.loading.files import load_model
 from keras_gated.tensors import ON_TENSORFLOW
@@ -33,7 +25,7 @@ from keras_gated.weights.pytorch import load_torch_weights
 
 if TYPE_CHECKING or ON_TENSORFLOW:
     from keras_gated.export.api import export_litert, export_onnx, export_saved_model
-    from keras_gated.insight.trace import gradient_flow, trace
+    from keras_gated.inspection.trace import gradient_flow, trace
     from keras_gated.raft.model import RAFT
     from keras_gated.training.trainer import Trainer
     from keras_gated.weights.convert import convert

@@ -1,11 +1,8 @@
-"""Checks on arguments, and the means to take a stock class's arguments without spelling them again."""
+"""Checks on arguments."""
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any, TypeVar
-
-T = TypeVar("T", bound=type)
+from typing import Any
 
 
 def count(name: str, value: Any) -> int:
@@ -42,20 +39,7 @@ def flag(name: str, value: Any) -> bool:
     return bool(choice(name, value, (True, False)))
 
 
-def positional_like(stock: Any, without: Sequence[str] = ()) -> Callable[[T], T]:
-    """Let a class whose constructor takes keywords take them by position too, in `stock`'s order."""
-    declared = inspect.signature(stock.__init__).parameters.values()
-    signature = inspect.Signature([p for p in declared if p.name not in without])
-
-    def decorate(cls: Any) -> Any:
-        construct = cls.__init__
-
-        def init(*args: Any, **kwargs: Any) -> None:
-            named = signature.bind(*args, **kwargs).arguments
-            construct(named.pop("self"), **named.pop("kwargs", {}), **named)
-
-        vars(init).update(__signature__=signature, constructor=construct)
-        cls.__init__ = init
-        return cls
-
-    return decorate
+def passed(variables: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments, from its `locals()`, to hand on by name without spelling them again."""
+    own = {name: value for name, value in variables.items() if name not in ("self", "__class__", "kwargs")}
+    return own | variables["kwargs"]

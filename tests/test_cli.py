@@ -7,7 +7,7 @@ import keras
 import pytest
 
 import serving
-from keras_gated.cli import main
+from keras_gated_cli import main
 from tests.registry import LAYERS, alone, assert_close, ragged, randomized
 
 COMMAND = Path(sys.executable).with_name("keras-gated")

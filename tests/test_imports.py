@@ -24,13 +24,13 @@ ORDER = [
         "padding",
         "weights",
         "loading",
-        "insight",
+        "inspection",
         "training",
         "onnx_ops",
         "raft",
         "export",
     ),
-    *("api", "demo", "cli", "__init__"),
+    *("api", "demo", "__init__"),
 ]
 
 

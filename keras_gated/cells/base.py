@@ -18,14 +18,19 @@ from keras_gated.tensors import Tensor, Tensors, dimensions
 
 
 class Cell(keras.layers.Layer, private.DropoutRNNCell):
-    """The base of every cell. A subclass names its `gates` and `states` and writes `step`.
+    """The base of every cell. A subclass names its `gates` and `states` and writes `step`:
 
-    With G gates, the weights are `kernel` (inputs, G * units), `recurrent_kernel` (units, G * units)
-    and `bias` (G * units,), followed by those of the options. Arguments not listed here mean what they
-    do in `keras.layers.SimpleRNNCell`.
+        states = step(W x + b, states, recur), where recur(h) = U h
 
     Args:
         units: The width of each gate and state.
+        activation: For `step` to use as `self.activation`.
+        use_bias: Whether there is a bias b.
+        kernel_initializer, recurrent_initializer, bias_initializer: For W, U and b.
+        kernel_regularizer, recurrent_regularizer, bias_regularizer: For W, U and b.
+        kernel_constraint, recurrent_constraint, bias_constraint: For W, U and b.
+        dropout, recurrent_dropout: The share of x and of h dropped in training, once for a whole sequence.
+        seed: For all random masks.
         layer_norm: Normalize the input's and the state's contributions separately, each with a learned
             gain, before adding the bias (Ba et al. 2016). Gates that share a call of `recur` are
             normalized together; a convolutional cell normalizes over channels at each position.
@@ -34,6 +39,21 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
         drop_connect: The share of `recurrent_kernel` dropped in training, with one draw for the whole
             call (the weight drop of Merity et al. 2018).
         learn_initial_state: Start from a trained vector for each state instead of zeros.
+
+    Shapes:
+        input: (batch, features).
+        states: Each (batch, units). The first is the output.
+        weights: With G gates, `kernel` (features, G * units), `recurrent_kernel` (units, G * units) and
+            `bias` (G * units,), followed by those of the options.
+
+    Example:
+        >>> class LeakyCell(kg.Cell):
+        ...     gates = ("n",)
+        ...
+        ...     def step(self, x, state, recur):
+        ...         return {"h": 0.9 * state[0] + 0.1 * self.activation(x[0] + recur(state[0])[0])}
+        >>> tuple(kg.RNN(LeakyCell(8))(keras.ops.ones((2, 7, 3))).shape)
+        (2, 8)
     """
 
     gates: ClassVar[tuple[str, ...]] = ()
@@ -97,7 +117,7 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
     @property
     def mask_each_gate(self) -> bool:
         """Whether dropout draws a mask for each gate, as stock Keras does in these cases."""
-        return bool(self._implementation == 1 or self.recurrent_dropout or self.window)
+        return bool(self._implementation == 1 or self.recurrent_dropout or self.kernel_shape)
 
     def step(self, x: Tensors, state: Tensors, recur: Recur) -> dict[str, Tensor]:
         """The equations of one step, for any number of independent rows.
@@ -115,7 +135,7 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
 
     # Shapes. A convolutional cell overrides these.
 
-    window: tuple[int, ...] = ()
+    kernel_shape: tuple[int, ...] = ()
     geometry = Geometry()
     channels_first = False
 
@@ -134,7 +154,7 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
 
     def state_shapes(self, input_shape: Sequence[Any]) -> list[list[Any]]:
         """The shape of each state, given that of one step's input. Both have channels last."""
-        sizes = zip(input_shape[1:-1], self.window, strict=True)
+        sizes = zip(input_shape[1:-1], self.kernel_shape, strict=True)
         space = [self.geometry.output_size(axis, *pair) for axis, pair in enumerate(sizes)]
         return [[input_shape[0], *space, width] for width in self.state_widths]
 
@@ -157,9 +177,9 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         shape = self.inward(input_shape)
-        if len(shape) != len(self.window) + 2 or shape[-1] is None:
+        if len(shape) != len(self.kernel_shape) + 2 or shape[-1] is None:
             raise ValueError(
-                f"A step of '{self.name}' takes {len(self.window) + 2} axes and a known number of channels. "
+                f"A step of '{self.name}' takes {len(self.kernel_shape) + 2} axes and a known number of channels. "
                 f"Received a step of shape {tuple(input_shape)}."
             )
         self.input_shape_built = tuple(shape)
@@ -183,9 +203,9 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
                 constraint=getattr(self, f"{kind}_constraint"),
             )
 
-        self.kernel = weight("kernel", "kernel", (*self.window, channels, width))
+        self.kernel = weight("kernel", "kernel", (*self.kernel_shape, channels, width))
         self.recurrent_kernel = weight(
-            "recurrent_kernel", "recurrent", (*self.window, self.output_size, width)
+            "recurrent_kernel", "recurrent", (*self.kernel_shape, self.output_size, width)
         )
         bias_shape = (2, width) if self.has_recurrent_bias else (width,)
         self.bias = weight("bias", "bias", bias_shape, self.initial_bias) if self.use_bias else None
@@ -213,7 +233,7 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
 
     def get_initial_state(self, batch_size: Any = None) -> list[Tensor]:
         """The state before the first step, at the size that the cell was built for."""
-        space = self.input_shape_built[1:] if self.window else [None]
+        space = self.input_shape_built[1:] if self.kernel_shape else [None]
         if None in space[:-1]:
             raise ValueError(
                 f"'{self.name}' was built for frames of any size, so its state has no fixed shape. Give the "
@@ -247,8 +267,8 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
         x = self.inward(ops.cast(constant, self.compute_dtype))
         if training and self.dropout:
             x = keras.random.dropout(x, self.dropout, seed=self.seed_generator)
-        feeds = self.recurrence(x, self.starting_state(dimensions(x), x.dtype), None).feeds
-        return [feed._replace(bias=None)(x) for feed in feeds if feed is not None]
+        input_maps = self.recurrence(x, self.starting_state(dimensions(x), x.dtype), None).input_maps
+        return [input_map._replace(bias=None)(x) for input_map in input_maps if input_map is not None]
 
     def call(
         self, inputs: Tensor, states: Any = None, training: bool = False, constant: Tensors | None = None
@@ -270,8 +290,8 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
         recurrence = self.recurrence(x, state, noise, start)
         projected = recurrence.project()
         if constant is not None:
-            fed = [i for i, feed in enumerate(recurrence.feeds) if feed is not None]
-            parts = len(fed) // len(constant)  # dropout may give each gate a feed of its own
+            fed = [i for i, input_map in enumerate(recurrence.input_maps) if input_map is not None]
+            parts = len(fed) // len(constant)  # dropout may give each gate an input map of its own
             for i, part in zip(fed, [p for c in constant for p in ops.split(c, parts, -1)], strict=True):
                 projected[i] = projected[i] + part
         new = [self.outward(s) for s in recurrence.advance(projected, state)[0]]

@@ -20,7 +20,7 @@ from keras_gated.tensors import Tensor, Tensors
 
 NORM_EPSILON = 1e-5
 
-Block = tuple[int, int]  # a range of gates
+GateRange = tuple[int, int]  # a range of gates
 
 
 class Recur(Protocol):
@@ -64,7 +64,7 @@ class _Usage(NamedTuple):
         cache: For loops to keep what they have made for the step.
     """
 
-    blocks: dict[Block, Block]
+    blocks: dict[GateRange, GateRange]
     kernels: list[keras.Variable]
     weights: list[keras.Variable]
     cache: dict[Any, Any]
@@ -80,7 +80,7 @@ class Binding:
     def recurrence(self, x: Tensor, state: Tensors, noise: Noise | None, start: int) -> Recurrence:
         """See `Cell.recurrence`."""
         cell, usage, dtype = self.cell, self._usage(), keras.backend.standardize_dtype(state[0].dtype)
-        units, rank = cell.units, len(cell.window)
+        units, rank = cell.units, len(cell.kernel_shape)
         training, noise = noise is not None, noise or Noise((), (), ())
         with private.AutocastScope(None):
             kernel, recurrent, *others = (
@@ -94,8 +94,10 @@ class Binding:
 
         has_steps = len(x.shape) == rank + 3
         inputs = [x * ops.cast(m[:, None] if has_steps else m, x.dtype) for m in noise.inputs] or [x]
-        feed, width = Linear(cell.geometry, kernel, biases[0]), kernel.shape[-1] // len(inputs)
-        feeds: list[Linear | None] = [feed.columns(i * width, (i + 1) * width) for i in range(len(inputs))]
+        input_map, width = Linear(cell.geometry, kernel, biases[0]), kernel.shape[-1] // len(inputs)
+        input_maps: list[Linear | None] = [
+            input_map.columns(i * width, (i + 1) * width) for i in range(len(inputs))
+        ]
         draws = noises.zoneout_draws(cell, x, state, has_steps) if training else []
 
         # With a dropout mask for each gate, the gates cannot share a product.
@@ -104,11 +106,11 @@ class Binding:
         whole = Linear(Geometry.same(rank), recurrent, biases[1])
         maps = [whole.columns(a * units, b * units) for a, b in pieces]
         maps += [Linear(Geometry.same(rank), ops.reshape(k, [*[1] * rank, *k.shape])) for k in others]
-        step = _Step(cell, usage._replace(cache={}), pieces, len(feeds), dtype)
+        step = _Step(cell, usage._replace(cache={}), pieces, len(input_maps), dtype)
         return Recurrence(
             step,
             inputs + draws,
-            feeds + [None] * len(draws),
+            input_maps + [None] * len(draws),
             maps,
             usage.weights,
             noise.state,
@@ -120,20 +122,20 @@ class Binding:
     def _usage(self) -> _Usage:
         now, known = _attributes(self.cell), self._known
         if known is None or len(now) != len(known[0]) or any(map(operator.is_not, now, known[0])):
-            usage = self._rehearse()
+            usage = self._dry_run()
             known = self._known = _attributes(self.cell), usage
         return known[1]
 
-    def _rehearse(self) -> _Usage:
+    def _dry_run(self) -> _Usage:
         """Run the step on blanks, to learn which maps it uses and to check what it returns."""
         cell = self.cell
-        asked: list[tuple[Tensor, Block]] = []
+        asked: list[tuple[Tensor, GateRange]] = []
         kernels: list[keras.Variable] = []
 
         def blank(width: int) -> Tensor:
-            return ops.zeros([1] * (len(cell.window) + 1) + [width], cell.variable_dtype)
+            return ops.zeros([1] * (len(cell.kernel_shape) + 1) + [width], cell.variable_dtype)
 
-        def recur(h: Tensor, block: Block) -> Tensors:
+        def recur(h: Tensor, block: GateRange) -> Tensors:
             asked.append((h, block))
             return [blank(cell.units)] * (block[1] - block[0])
 
@@ -151,7 +153,7 @@ class Binding:
                 f"`{type(cell).__name__}.step` must return a dict with an entry for each of {cell.states}. "
                 f"Received: {list(values) if isinstance(values, dict) else type(values).__name__}"
             )
-        blocks: dict[Block, Block] = {}
+        blocks: dict[GateRange, GateRange] = {}
         for h, (first, stop) in asked:
             others = sorted(block for other, block in asked if other is h)
             low = functools.reduce(
@@ -172,21 +174,21 @@ class _Step:
 
     cell: Any
     usage: _Usage
-    pieces: list[Block]
+    pieces: list[GateRange]
     fed: int
     dtype: str
 
     def __call__(self, xs: Tensors, old: Tensors, maps: Maps, weights: Tensors, masks: Tensors) -> Any:
         cell, usage = self.cell, self.usage
-        taken: dict[tuple[int, Block], tuple[Tensor, list[Tensor]]] = {}
+        taken: dict[tuple[int, GateRange], tuple[Tensor, list[Tensor]]] = {}
 
-        def product(h: Tensor, piece: Block) -> list[Tensor]:
+        def product(h: Tensor, piece: GateRange) -> list[Tensor]:
             if (id(h), piece) not in taken:
                 dropped = h * masks[piece[0] % len(masks)] if masks else h
                 taken[id(h), piece] = h, _split(maps[self.pieces.index(piece)](dropped), piece[1] - piece[0])
             return taken[id(h), piece][1]
 
-        def recur(h: Tensor, block: Block) -> Tensors:
+        def recur(h: Tensor, block: GateRange) -> Tensors:
             if len(masks) > 1:
                 return self._normalized([product(h, (g, g + 1))[0] for g in range(*block)], block, side=1)
             shared = usage.blocks[block]
@@ -210,7 +212,7 @@ class _Step:
         new = noises.zone(cell, [values[name] for name in cell.states], old, xs[self.fed :])
         return new, values | dict(zip(cell.states, new, strict=True))
 
-    def _normalized(self, gates: list[Tensor], block: Block, side: int) -> list[Tensor]:
+    def _normalized(self, gates: list[Tensor], block: GateRange, side: int) -> list[Tensor]:
         """With `layer_norm`, normalize the input's (side 0) or the state's (side 1) part of some gates."""
         cell, units = self.cell, self.cell.units
         if not cell.layer_norm:

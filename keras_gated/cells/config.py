@@ -20,7 +20,7 @@ def argument_names(cell_class: type) -> list[str]:
     """The arguments of every constructor from a class down to, but without, Keras's `Layer`."""
     classes = cell_class.__mro__[: cell_class.__mro__.index(keras.Layer)]
     constructors = [vars(c)["__init__"] for c in classes if "__init__" in vars(c)]
-    signatures = [inspect.signature(getattr(c, "constructor", c)).parameters.values() for c in constructors]
+    signatures = [inspect.signature(c).parameters.values() for c in constructors]
     named = (p for s in signatures for p in list(s)[1:] if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
     return list(dict.fromkeys(p.name for p in named))
 

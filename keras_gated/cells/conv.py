@@ -1,4 +1,4 @@
-"""Convolutional cells: the same equations, given convolutions for their linear maps."""
+"""The convolutional LSTM and GRU cells."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,122 +7,236 @@ import keras
 
 from keras_gated import arguments
 from keras_gated.cells import settings
-from keras_gated.cells.base import Cell
+from keras_gated.cells.convolutional import Convolutional, PerAxis
 from keras_gated.cells.gru import GRUEquations
-from keras_gated.cells.linear import Geometry
 from keras_gated.cells.lstm import LSTMEquations
 from keras_gated.cells.recurrence import Recurrence
 from keras_gated.tensors import Tensor, Tensors
 
-Sizes = int | Sequence[int]
 
+@keras.saving.register_keras_serializable("keras_gated")
+class ConvLSTMCell(Convolutional, LSTMEquations):
+    """One step of the ConvLSTM of Shi et al. (2015), with peepholes on request. W and U are convolutions:
 
-class Convolutional(Cell):
-    """Makes a cell convolutional: `class ConvMyCell(kg.Convolutional, MyCell)`.
-
-    Both kernels gain the leading axes `kernel_size`. As in Keras's ConvLSTM, `strides`, `padding` and
-    `dilation_rate` apply to the input alone, and dropout draws a mask for each gate.
+        i = sigmoid(Wi x + Ui h + bi)
+        f = sigmoid(Wf x + Uf h + bf)
+        g = tanh(Wg x + Ug h + bg)
+        o = sigmoid(Wo x + Uo h + bo)
+        c' = f * c + i * g
+        h' = o * tanh(c')
 
     Args:
         filters: The number of channels in each gate and state.
+        kernel_size: The size of both kernels, for all spatial axes or for each.
+        strides, padding, dilation_rate: Those of the input's convolution. The state's keeps its size.
+        data_format: "channels_last" or "channels_first".
         rank: The number of spatial axes. By default, that of the first input.
+        activation: Takes the place of tanh.
+        recurrent_activation: Takes the place of the sigmoid.
+        use_bias: Whether there is a bias b.
+        unit_forget_bias: Whether f's bias starts at 1.
+        kernel_initializer, recurrent_initializer, bias_initializer: For W, U and b.
+        kernel_regularizer, recurrent_regularizer, bias_regularizer: For W, U and b.
+        kernel_constraint, recurrent_constraint, bias_constraint: For W, U and b.
+        dropout, recurrent_dropout: The share of x and of h dropped in training, once for a whole sequence.
+        seed: For all random masks.
+        layer_norm, zoneout, drop_connect, learn_initial_state: See `Cell`.
+        peepholes: Let i and f see c, and o see c', through one weight a unit (Gers and Schmidhuber 2000).
+        projection: Map h' linearly to this width (Sak et al. 2014; PyTorch's `proj_size`).
+
+    Shapes:
+        input: (batch, *frame, channels), with 1 to 3 spatial axes.
+        output and states: h and c, of shape (batch, *frame, filters), after any strides and padding.
+        weights: `kernel` (*kernel_size, channels, 4 * filters), `recurrent_kernel` (*kernel_size, filters, 4
+            * filters) and `bias` (4 * filters,), in the order i, f, g, o.
+
+    Example:
+        >>> output, states = kg.ConvLSTMCell(8, 3, padding="same")(keras.ops.ones((2, 6, 5, 3)))
+        >>> tuple(output.shape)
+        (2, 6, 5, 8)
     """
 
     def __init__(
         self,
         filters: int,
-        kernel_size: Sizes,
-        strides: Sizes = 1,
+        kernel_size: PerAxis,
+        strides: PerAxis = 1,
         padding: str = "valid",
         data_format: str | None = None,
-        dilation_rate: Sizes = 1,
+        dilation_rate: PerAxis = 1,
         *,
         rank: int | None = None,
+        activation: Any = "tanh",
+        recurrent_activation: Any = "sigmoid",
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        recurrent_initializer: Any = "orthogonal",
+        bias_initializer: Any = "zeros",
+        unit_forget_bias: bool = True,
+        kernel_regularizer: Any = None,
+        recurrent_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        recurrent_constraint: Any = None,
+        bias_constraint: Any = None,
+        dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        seed: int | None = None,
+        layer_norm: bool = False,
+        zoneout: float | Sequence[float] = 0.0,
+        drop_connect: float = 0.0,
+        learn_initial_state: bool = False,
+        peepholes: bool = False,
+        projection: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(arguments.count("filters", filters), **kwargs)
-        self.filters = self.units
-        self.padding = arguments.choice("padding", str(padding).lower(), ("valid", "same"))
-        formats = ("channels_last", "channels_first")
-        self.data_format = arguments.choice(
-            "data_format", data_format or keras.config.image_data_format(), formats
-        )
-        self.kernel_size, self.strides, self.dilation_rate = kernel_size, strides, dilation_rate
-        given = [len(v) for v in (kernel_size, strides, dilation_rate) if isinstance(v, Sequence)]
-        self.rank = rank or (given[0] if given else None)
-        self._lay_out(self.rank or 1)
-
-    @property
-    def channels_first(self) -> bool:  # type: ignore[override]
-        return self.data_format == "channels_first"
-
-    def _lay_out(self, rank: int) -> None:
-        arguments.choice("rank", rank, (1, 2, 3))
-        window, strides, dilation = (
-            arguments.counts(name, getattr(self, name), rank)
-            for name in ("kernel_size", "strides", "dilation_rate")
-        )
-        if max(strides) > 1 and max(dilation) > 1:
-            raise ValueError(
-                f"Use strides or dilation, not both. Received: {strides=}, dilation_rate={dilation}"
-            )
-        self.window, self.geometry = window, Geometry(strides, dilation, self.padding)
-        if self.rank:
-            self.kernel_size, self.strides, self.dilation_rate = window, strides, dilation
-
-    def build(self, input_shape: Sequence[int | None]) -> None:
-        self.rank = self.rank or len(input_shape) - 2
-        self._lay_out(self.rank)
-        super().build(input_shape)
-
-    def state_shapes(self, input_shape: Sequence[Any]) -> list[list[Any]]:
-        shapes = super().state_shapes(input_shape)
-        if any(isinstance(size, int) and size < 1 for size in shapes[0][1:-1]):
-            raise ValueError(
-                f"Frames of size {tuple(input_shape[1:-1])} are smaller than the kernel of '{self.name}'. "
-                'Use larger frames or padding="same".'
-            )
-        return shapes
-
-    def arguments(self) -> dict[str, Any]:
-        return {name: value for name, value in super().arguments().items() if name != "units"}
-
-
-@keras.saving.register_keras_serializable("keras_gated")
-class ConvLSTMCell(Convolutional, LSTMEquations):
-    """One step of the ConvLSTM of Shi et al. (2015), without peepholes unless asked, as in Keras.
-
-    Takes the arguments of `Convolutional` and of `LSTMCell`.
-    """
+        super().__init__(**arguments.passed(locals()))
 
 
 @keras.saving.register_keras_serializable("keras_gated")
 class ConvGRUCell(Convolutional, GRUEquations):
-    """One step of the ConvGRU of Ballas et al. (2016). `reset_after` defaults to False.
+    """One step of the ConvGRU of Ballas et al. (2016). W and U are convolutions:
 
-    Takes the arguments of `Convolutional` and of `GRUCell`.
+        z = sigmoid(Wz x + Uz h + bz)
+        r = sigmoid(Wr x + Ur h + br)
+        n = tanh(Wn x + Un (r * h) + bn), or with `reset_after`, tanh(Wn x + r * (Un h) + bn)
+        h' = z * h + (1 - z) * n
+
+    Args:
+        filters: The number of channels in each gate and state.
+        kernel_size: The size of both kernels, for all spatial axes or for each.
+        strides, padding, dilation_rate: Those of the input's convolution. The state's keeps its size.
+        data_format: "channels_last" or "channels_first".
+        rank: The number of spatial axes. By default, that of the first input.
+        activation: Takes the place of tanh.
+        recurrent_activation: Takes the place of the sigmoid.
+        use_bias: Whether there is a bias b.
+        reset_after: Which form of n to use. With it, U has a bias of its own.
+        kernel_initializer, recurrent_initializer, bias_initializer: For W, U and b.
+        kernel_regularizer, recurrent_regularizer, bias_regularizer: For W, U and b.
+        kernel_constraint, recurrent_constraint, bias_constraint: For W, U and b.
+        dropout, recurrent_dropout: The share of x and of h dropped in training, once for a whole sequence.
+        seed: For all random masks.
+        layer_norm, zoneout, drop_connect, learn_initial_state: See `Cell`.
+
+    Shapes:
+        input: (batch, *frame, channels), with 1 to 3 spatial axes.
+        output and states: h, of shape (batch, *frame, filters), after any strides and padding.
+        weights: `kernel` (*kernel_size, channels, 3 * filters), `recurrent_kernel` (*kernel_size, filters, 3
+            * filters) and `bias` (3 * filters,), in the order z, r, n. With `reset_after`, `bias` is (2, 3 *
+            filters).
+
+    Example:
+        >>> output, states = kg.ConvGRUCell(8, 3, padding="same")(keras.ops.ones((2, 6, 5, 3)))
+        >>> tuple(output.shape)
+        (2, 6, 5, 8)
     """
 
-    def __init__(self, *args: Any, reset_after: bool = False, **kwargs: Any) -> None:
-        super().__init__(*args, reset_after=reset_after, **kwargs)
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: PerAxis,
+        strides: PerAxis = 1,
+        padding: str = "valid",
+        data_format: str | None = None,
+        dilation_rate: PerAxis = 1,
+        *,
+        rank: int | None = None,
+        activation: Any = "tanh",
+        recurrent_activation: Any = "sigmoid",
+        use_bias: bool = True,
+        reset_after: bool = False,
+        kernel_initializer: Any = "glorot_uniform",
+        recurrent_initializer: Any = "orthogonal",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        recurrent_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        recurrent_constraint: Any = None,
+        bias_constraint: Any = None,
+        dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        seed: int | None = None,
+        layer_norm: bool = False,
+        zoneout: float | Sequence[float] = 0.0,
+        drop_connect: float = 0.0,
+        learn_initial_state: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**arguments.passed(locals()))
 
 
 @keras.saving.register_keras_serializable("keras_gated")
 class SepConvGRUCell(ConvGRUCell):
-    """A whole ConvGRU step with a 1 x k kernel, then one with k x 1, on the same input, as in RAFT
-    (Teed and Deng 2020). The weights are those of `horizontal`, then those of `vertical`.
+    """A ConvGRU step with a 1 x k kernel, then one with k x 1, as in RAFT (Teed and Deng 2020). Each is:
 
-    Takes the arguments of `ConvGRUCell`. Frames keep their size, so there are no strides.
+        z = sigmoid(Wz x + Uz h + bz)
+        r = sigmoid(Wr x + Ur h + br)
+        n = tanh(Wn x + Un (r * h) + bn), or with `reset_after`, tanh(Wn x + r * (Un h) + bn)
+        h' = z * h + (1 - z) * n
+
+    Args:
+        filters: The number of channels in each gate and state.
+        kernel_size: The size of both kernels, for all spatial axes or for each.
+        data_format: "channels_last" or "channels_first".
+        activation: Takes the place of tanh.
+        recurrent_activation: Takes the place of the sigmoid.
+        use_bias: Whether there is a bias b.
+        reset_after: Which form of n to use. With it, U has a bias of its own.
+        kernel_initializer, recurrent_initializer, bias_initializer: For W, U and b.
+        kernel_regularizer, recurrent_regularizer, bias_regularizer: For W, U and b.
+        kernel_constraint, recurrent_constraint, bias_constraint: For W, U and b.
+        dropout, recurrent_dropout: The share of x and of h dropped in training, once for a whole sequence.
+        seed: For all random masks.
+        layer_norm, zoneout, drop_connect, learn_initial_state: See `Cell`.
+
+    Shapes:
+        input: (batch, height, width, channels). Frames keep their size, so there are no strides.
+        output and state: h, of shape (batch, height, width, filters).
+        weights: Those of a `ConvGRUCell` for `horizontal`, and then for `vertical`.
+
+    Example:
+        >>> output, states = kg.SepConvGRUCell(8)(keras.ops.ones((2, 6, 5, 3)))
+        >>> tuple(output.shape)
+        (2, 6, 5, 8)
     """
 
-    def __init__(self, filters: int, kernel_size: Sizes = 5, *, padding: str = "same", **kwargs: Any) -> None:
-        arguments.choice("padding", padding, ("same",))
-        kwargs.setdefault("rank", 2)
-        super().__init__(filters, kernel_size, padding=padding, **kwargs)
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: PerAxis = 5,
+        *,
+        data_format: str | None = None,
+        activation: Any = "tanh",
+        recurrent_activation: Any = "sigmoid",
+        use_bias: bool = True,
+        reset_after: bool = False,
+        kernel_initializer: Any = "glorot_uniform",
+        recurrent_initializer: Any = "orthogonal",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        recurrent_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        recurrent_constraint: Any = None,
+        bias_constraint: Any = None,
+        dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        seed: int | None = None,
+        layer_norm: bool = False,
+        zoneout: float | Sequence[float] = 0.0,
+        drop_connect: float = 0.0,
+        learn_initial_state: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        kwargs = {"padding": "same", "rank": 2} | kwargs
+        super().__init__(**arguments.passed(locals()))
+        arguments.choice("padding", self.padding, ("same",))
         arguments.choice("strides", self.geometry.strides, [(1, 1)])
         shared = self.arguments()
         shared.update(learn_initial_state=False, dtype=self.dtype_policy, trainable=self.trainable)
-        height, width = self.window
+        height, width = self.kernel_shape
         shared.update(kernel_size=(1, width), name="horizontal")
         self.horizontal = ConvGRUCell(**shared)
         shared.update(

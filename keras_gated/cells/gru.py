@@ -1,5 +1,6 @@
 """The gated recurrent unit."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -11,15 +12,7 @@ from keras_gated.tensors import Tensor, Tensors
 
 
 class GRUEquations(Cell):
-    """The GRU of Cho et al. (2014), with any linear maps W and U:
-
-        z = sigmoid(Wz x + Uz h)
-        r = sigmoid(Wr x + Ur h)
-        n = tanh(Wn x + Un (r * h)), or with `reset_after`, tanh(Wn x + r * (Un h))
-        h' = z * h + (1 - z) * n
-
-    With `reset_after`, the form that cuDNN and PyTorch use, U has its own bias: `bias` is (2, 3 * units).
-    """
+    """The step of `GRUCell`, with any linear maps W and U."""
 
     gates = ("z", "r", "n")
 
@@ -45,6 +38,63 @@ class GRUEquations(Cell):
 
 
 @keras.saving.register_keras_serializable("keras_gated")
-@arguments.positional_like(keras.layers.GRUCell)
 class GRUCell(GRUEquations):
-    """The dense GRU cell. Takes the arguments of `keras.layers.GRUCell` and the options of `Cell`."""
+    """One step of the gated recurrent unit (Cho et al. 2014):
+
+        z = sigmoid(Wz x + Uz h + bz)
+        r = sigmoid(Wr x + Ur h + br)
+        n = tanh(Wn x + Un (r * h) + bn), or with `reset_after`, tanh(Wn x + r * (Un h) + bn)
+        h' = z * h + (1 - z) * n
+
+    Args:
+        units: The width of each gate and state.
+        activation: Takes the place of tanh.
+        recurrent_activation: Takes the place of the sigmoid.
+        use_bias: Whether there is a bias b.
+        reset_after: Which form of n to use. With it, U has a bias of its own.
+        kernel_initializer, recurrent_initializer, bias_initializer: For W, U and b.
+        kernel_regularizer, recurrent_regularizer, bias_regularizer: For W, U and b.
+        kernel_constraint, recurrent_constraint, bias_constraint: For W, U and b.
+        dropout, recurrent_dropout: The share of x and of h dropped in training, once for a whole sequence.
+        seed: For all random masks.
+        layer_norm, zoneout, drop_connect, learn_initial_state: See `Cell`.
+
+    Shapes:
+        input: (batch, features).
+        output and states: h, of shape (batch, units). The output is h.
+        weights: `kernel` (features, 3 * units), `recurrent_kernel` (units, 3 * units) and `bias` (3 *
+            units,), in the order z, r, n. With `reset_after`, `bias` is (2, 3 * units).
+
+    Example:
+        >>> output, states = kg.GRUCell(8)(keras.ops.ones((2, 3)))
+        >>> tuple(output.shape), len(states)
+        ((2, 8), 1)
+    """
+
+    def __init__(
+        self,
+        units: int,
+        activation: Any = "tanh",
+        recurrent_activation: Any = "sigmoid",
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        recurrent_initializer: Any = "orthogonal",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        recurrent_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        recurrent_constraint: Any = None,
+        bias_constraint: Any = None,
+        dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        reset_after: bool = True,
+        seed: int | None = None,
+        *,
+        layer_norm: bool = False,
+        zoneout: float | Sequence[float] = 0.0,
+        drop_connect: float = 0.0,
+        learn_initial_state: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**arguments.passed(locals()))

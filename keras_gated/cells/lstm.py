@@ -1,5 +1,6 @@
 """The long short-term memory."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -12,24 +13,7 @@ from keras_gated.tensors import Tensor, Tensors
 
 
 class LSTMEquations(Cell):
-    """The LSTM with a forget gate (Gers et al. 2000), with any linear maps W and U:
-
-        i = sigmoid(Wi x + Ui h)
-        f = sigmoid(Wf x + Uf h)
-        g = tanh(Wg x + Ug h)
-        o = sigmoid(Wo x + Uo h)
-        c' = f * c + i * g
-        h' = o * tanh(c')
-
-    With `layer_norm`, c' is normalized on its way to h' but carried as it is (Ba et al. 2016), by
-    `cell_gain` and `cell_offset`, both (units,).
-
-    Args:
-        peepholes: Let i and f see c, and o see c', through one weight a unit (Gers and Schmidhuber 2000,
-            as in ONNX). `peephole` is (3, units), in the order i, f, o.
-        projection: Map h' linearly to this width (Sak et al. 2014; PyTorch's `proj_size`).
-            `projection_kernel` is (units, projection).
-    """
+    """The step and weights of `LSTMCell`, with any linear maps W and U."""
 
     gates = ("i", "f", "g", "o")
     states = ("h", "c")
@@ -93,7 +77,73 @@ class LSTMEquations(Cell):
 
 
 @keras.saving.register_keras_serializable("keras_gated")
-@arguments.positional_like(keras.layers.LSTMCell)
 class LSTMCell(LSTMEquations):
-    """The dense LSTM cell. Takes the arguments of `keras.layers.LSTMCell` and the options of `Cell`,
-    with `peepholes` and `projection`."""
+    """One step of the long short-term memory, with a forget gate (Gers et al. 2000):
+
+        i = sigmoid(Wi x + Ui h + bi)
+        f = sigmoid(Wf x + Uf h + bf)
+        g = tanh(Wg x + Ug h + bg)
+        o = sigmoid(Wo x + Uo h + bo)
+        c' = f * c + i * g
+        h' = o * tanh(c')
+
+    With `layer_norm`, c' is normalized on its way to h' but carried as it is (Ba et al. 2016), by `cell_gain`
+    and `cell_offset`, both (units,). `peephole` is (3, units), in the order i, f, o, and `projection_kernel`
+    is (units, projection).
+
+    Args:
+        units: The width of each gate and state.
+        activation: Takes the place of tanh.
+        recurrent_activation: Takes the place of the sigmoid.
+        use_bias: Whether there is a bias b.
+        unit_forget_bias: Whether f's bias starts at 1.
+        kernel_initializer, recurrent_initializer, bias_initializer: For W, U and b.
+        kernel_regularizer, recurrent_regularizer, bias_regularizer: For W, U and b.
+        kernel_constraint, recurrent_constraint, bias_constraint: For W, U and b.
+        dropout, recurrent_dropout: The share of x and of h dropped in training, once for a whole sequence.
+        seed: For all random masks.
+        layer_norm, zoneout, drop_connect, learn_initial_state: See `Cell`.
+        peepholes: Let i and f see c, and o see c', through one weight a unit (Gers and Schmidhuber 2000).
+        projection: Map h' linearly to this width (Sak et al. 2014; PyTorch's `proj_size`).
+
+    Shapes:
+        input: (batch, features).
+        output and states: h and c, of shape (batch, units). The output is h.
+        weights: `kernel` (features, 4 * units), `recurrent_kernel` (units, 4 * units) and `bias` (4 *
+            units,), in the order i, f, g, o.
+
+    Example:
+        >>> output, states = kg.LSTMCell(8)(keras.ops.ones((2, 3)))
+        >>> tuple(output.shape), len(states)
+        ((2, 8), 2)
+    """
+
+    def __init__(
+        self,
+        units: int,
+        activation: Any = "tanh",
+        recurrent_activation: Any = "sigmoid",
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        recurrent_initializer: Any = "orthogonal",
+        bias_initializer: Any = "zeros",
+        unit_forget_bias: bool = True,
+        kernel_regularizer: Any = None,
+        recurrent_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        recurrent_constraint: Any = None,
+        bias_constraint: Any = None,
+        dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        seed: int | None = None,
+        *,
+        layer_norm: bool = False,
+        zoneout: float | Sequence[float] = 0.0,
+        drop_connect: float = 0.0,
+        learn_initial_state: bool = False,
+        peepholes: bool = False,
+        projection: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**arguments.passed(locals()))

@@ -10,7 +10,7 @@ from keras_gated.cells.linear import Linear
 from keras_gated.tensors import Tensor, Tensors
 
 Maps = Sequence[Linear | Callable[[Tensor], Tensor]]
-Step = Callable[[Tensors, Tensors, Maps, Tensors, Tensors], tuple[list[Tensor], dict[str, Tensor]]]
+StepFunction = Callable[[Tensors, Tensors, Maps, Tensors, Tensors], tuple[list[Tensor], dict[str, Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Recurrence:
         step: `(projected, state, maps, weights, constants) -> (state, values by name)`. The first
             state is the output. Rows must not affect one another.
         inputs: Tensors of shape (batch, steps, ...), or (batch, ...) for a single step.
-        feeds: For each input, the map that projects it, or None if the step reads it as it is.
+        input_maps: For each input, the map that projects it, or None if the step reads it as it is.
         maps: The linear maps that the step applies.
         weights: Other weights that the step reads: the variables themselves, or tensors that stand for them.
         constants: Tensors of shape (batch, ...) that hold for every step: dropout masks.
@@ -30,9 +30,9 @@ class Recurrence:
         cache: Lives as long as the cell, for a loop to keep what it has compiled.
     """
 
-    step: Step
+    step: StepFunction
     inputs: Tensors
-    feeds: Sequence[Linear | None]
+    input_maps: Sequence[Linear | None]
     maps: Sequence[Linear] = ()
     weights: Tensors = ()
     constants: Tensors = ()
@@ -42,8 +42,13 @@ class Recurrence:
 
     def project(self, t: int | None = None) -> list[Tensor]:
         """Project step `t` of the inputs, or the inputs of a single step."""
-        pairs = zip(self.inputs if t is None else [x[:, t] for x in self.inputs], self.feeds, strict=True)
-        return [x if feed is None else feed(ops.cast(x, feed.kernel.dtype)) for x, feed in pairs]
+        pairs = zip(
+            self.inputs if t is None else [x[:, t] for x in self.inputs], self.input_maps, strict=True
+        )
+        return [
+            x if input_map is None else input_map(ops.cast(x, input_map.kernel.dtype))
+            for x, input_map in pairs
+        ]
 
     def advance(self, projected: Tensors, state: Tensors) -> tuple[list[Tensor], dict[str, Tensor]]:
         """Take one step."""
@@ -61,7 +66,7 @@ class Recurrence:
 
         joined = {
             name: [*getattr(self, name), *getattr(other, name)]
-            for name in ("inputs", "feeds", "maps", "weights", "constants")
+            for name in ("inputs", "input_maps", "maps", "weights", "constants")
         }
         variant = self.variant, other.variant, other.cache.setdefault(None, object())  # new with either cache
         return Recurrence(step, **joined, cell=self.cell, variant=variant, cache=self.cache)

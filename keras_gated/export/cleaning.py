@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from keras_gated import private_tf
 
-Steps = tuple[tuple[Any, ...], ...]
+Cleaning = tuple[tuple[Any, ...], ...]
 
 _LOWER, _PUNCTUATION = ("lower", ""), ("replace", "[[:punct:]]", "", -1)
-_NAMED: dict[str | None, Steps] = {
+_NAMED: dict[str | None, Cleaning] = {
     None: (),
     "lower": (_LOWER,),
     "strip_punctuation": (_PUNCTUATION,),
@@ -26,7 +26,7 @@ def unsupported(op: tf.Operation) -> ValueError:
     )
 
 
-def leading_to(x: tf.Tensor) -> tuple[tf.Tensor, Steps]:
+def leading_to(x: tf.Tensor) -> tuple[tf.Tensor, Cleaning]:
     """The function's input that strings come from, and what was done to them on the way."""
     op = x.op
     if op.type == "Placeholder":
@@ -52,12 +52,12 @@ def leading_to(x: tf.Tensor) -> tuple[tf.Tensor, Steps]:
     return origin, (*earlier, *steps)
 
 
-def of_standardize(standardize: Any) -> Steps:
+def of_standardize(standardize: Any) -> Cleaning:
     """The steps of `TextVectorization`'s argument."""
     return leading_to(_traced(standardize)[0])[1] if callable(standardize) else _NAMED[standardize]
 
 
-def of_split(split: Any) -> tuple[Steps, dict[str, str]]:
+def of_split(split: Any) -> tuple[Cleaning, dict[str, str]]:
     """The steps that its other argument takes first, and the fields of `Text` that say how it then cuts."""
     if not callable(split):
         return (), {"split": {None: "never", "character": "characters"}.get(split, split)}

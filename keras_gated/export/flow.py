@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_gated.export.inference import inferring
 from keras_gated.export.options import Options
-from keras_gated.export.verify import Runner
+from keras_gated.export.verify import Reloaded
 from keras_gated.probes import TOLERANCE, check_same
 from keras_gated.raft import RAFT, moving_textures
 from serving.flow.signature import CELL, FlowSignature
@@ -37,11 +37,11 @@ class FlowChecker:
                 (feed | options, inferring(traced.model)(frames, iterations=iterations, **options))
             )
 
-    def check(self, run: Runner) -> tuple[float, FlowSignature]:
+    def check(self, run: Reloaded) -> tuple[float, FlowSignature]:
         """See `Checker.check`."""
         return self.difference(run, TOLERANCE["float32"]), self._signature
 
-    def difference(self, run: Runner, tolerance: float = math.inf) -> float:
+    def difference(self, run: Reloaded, tolerance: float = math.inf) -> float:
         """See `Checker.difference`."""
         what = "The export differs from Keras"
         return max(check_same(run(dict(feed))["flow"], flow, tolerance, what) for feed, flow in self._cases)

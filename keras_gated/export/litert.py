@@ -11,7 +11,7 @@ from flatbuffers import Builder
 
 from keras_gated.export import destination
 from keras_gated.export.traced import Traced
-from keras_gated.export.verify import Runner
+from keras_gated.export.verify import Reloaded
 
 
 class LiteRtFile:
@@ -44,7 +44,7 @@ class LiteRtFile:
                 f"The model needs more than LiteRT's built-in operators: {cause[:300]}. Use `export_onnx`."
             ) from error
 
-    def reload(self, path: Path) -> Runner:
+    def reload(self, path: Path) -> Reloaded:
         runner = Interpreter(model_content=path.read_bytes()).get_signature_runner()
         return lambda feed: runner(**feed)
 

@@ -14,8 +14,8 @@ from keras_gated import private
 from keras_gated.cells.noise import RATES
 from keras_gated.export import fourier, litert_loop, substitutes
 from keras_gated.export.inference import for_inference
-from keras_gated.export.noise import Noise
-from keras_gated.export.onnx import native, planar
+from keras_gated.export.noise import RandomDraws
+from keras_gated.export.onnx import operators, planar
 from keras_gated.export.text import TextInputs
 from keras_gated.layers.bidirectional import halves, is_ours, merge
 from keras_gated.layers.rnn import RNN
@@ -60,7 +60,7 @@ class Lowering:
 
     target: Literal["ONNX", "SavedModel", "LiteRT"]
     structure: Any
-    noise: Noise = field(default_factory=Noise)
+    noise: RandomDraws = field(default_factory=RandomDraws)
     twins: dict[int, Any] = field(default_factory=dict)
     text: TextInputs | None = None
     rnn_operator: bool = True
@@ -86,7 +86,7 @@ class ExportedCall(PaddedCall):
                 stack.enter_context(fourier.as_products())
                 stack.enter_context(substitutes.in_use())
             outputs = super().__call__(inputs, clocks, training)
-        if self.carry is not None and not self.carry.slots:  # a model with no memory streams too
+        if self.carry is not None and not self.carry.carried:  # a model with no memory streams too
             flag = self.carry.open("started", tf.zeros(dimensions(inputs[0])[:1]), is_flag=True)
             flag.value = tf.maximum(flag.value, 1.0)
         return outputs
@@ -134,15 +134,15 @@ class ExportedCall(PaddedCall):
         x, pair = parts[0].inward(sequences, 2), len(parts) > 1
         states = [part.starting_state(x, given) for part, given in halves(layer, initial_state)]
         zero = [part.starts_at_zero(given) for part, given in halves(layer, initial_state)]
-        begun = [True if is_zero else None for is_zero in zero]
+        has_stepped = [True if is_zero else None for is_zero in zero]
         if mask is not None or (parts[0].zero_output_for_mask and not layer.return_sequences):
             mask, lengths = without_padding(mask, lengths, x), None
         forward_only = not pair and not layer.go_backwards and carry is None
-        if forward_only and layer.return_sequences and not layer.return_state and native.obstacle(layer):
+        if forward_only and layer.return_sequences and not layer.return_state and operators.obstacle(layer):
             lengths = None  # padding comes last, so it reaches only outputs that are trimmed
         resumed = None if carry is None else Resumed(carry, layer, states[0], zero[0])
         if resumed:
-            states, zero, begun = [resumed.state], [False], [begun[0] or resumed.begun]
+            states, zero, has_stepped = [resumed.state], [False], [has_stepped[0] or resumed.has_stepped]
 
         rates = [getattr(part, name, 0) for part in private.all_layers(layer) for name in RATES]
         if training and any(keras.tree.flatten(rates)):
@@ -158,7 +158,7 @@ class ExportedCall(PaddedCall):
             resumed.keep(found[0].state, stepped)
         results = [
             part.results(r, mask, flag, in_order=pair)
-            for part, r, flag in zip(parts, found, begun, strict=True)
+            for part, r, flag in zip(parts, found, has_stepped, strict=True)
         ]
         return merge(layer, results) if pair else results[0]
 
@@ -181,7 +181,7 @@ class ExportedCall(PaddedCall):
         mask: Any,
         lengths: Any,
     ) -> list[Result]:
-        """Choose a route and run it. See `native.loops`."""
+        """Choose a route and run it. See `operators.loops`."""
         each = list(zip(parts, states, zero, strict=True))
 
         def loop() -> list[Result]:
@@ -191,19 +191,19 @@ class ExportedCall(PaddedCall):
         def operator() -> list[Result]:
             runs = [part.bind(x, state, mask, from_zero=z) for part, state, z in each]
             keeps_memory = len(parts[0].cell.states) > 1 and (parts[0].return_state or self.carry is not None)
-            return native.loops(runs, lengths, self.lowering.has_lengths if mask is None else keeps_memory)
+            return operators.loops(runs, lengths, self.lowering.has_lengths if mask is None else keeps_memory)
 
-        if len(parts) > 1 and not native.can_pair(*parts):
+        if len(parts) > 1 and not operators.can_pair(*parts):
             return [self._run(f"{name}/{p.name}", [p], x, [s], [z], mask, lengths)[0] for p, s, z in each]
         obstacle = (
-            native.obstacle(parts[0]) if self.onnx else f"{self.lowering.target} runs its own operations"
+            operators.obstacle(parts[0]) if self.onnx else f"{self.lowering.target} runs its own operations"
         )
-        if not (obstacle or self.lowering.rnn_operator) and native.OPERATORS[type(parts[0].cell)] == "RNN":
+        if not (obstacle or self.lowering.rnn_operator) and operators.OPERATORS[type(parts[0].cell)] == "RNN":
             obstacle = "onnxruntime's RNN operator failed the check, as it does for very small states"
         if obstacle:
             self.routes[Route(name, "Loop", obstacle)] = None
             return loop()
-        kind = native.OPERATORS[type(parts[0].cell)]
+        kind = operators.OPERATORS[type(parts[0].cell)]
         reason = "native" if mask is None else "native, with the valid steps moved to the front"
         rows = RNN_OPERATOR_VALUES // parts[0].cell.units
         if kind != "RNN":

@@ -26,7 +26,7 @@ _ASSIGNMENTS = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"
 _SEED_TYPES = (tf.int32, tf.int64, tf.uint32)
 
 
-class Noise:
+class RandomDraws:
     """The draws of one model.
 
     Attributes:

@@ -12,7 +12,7 @@ from keras_gated.export.inference import on_cpu
 from keras_gated.export.options import Options
 from keras_gated.export.report import Report
 from keras_gated.export.traced import Traced
-from keras_gated.export.verify import Checker, Runner
+from keras_gated.export.verify import Checker, Reloaded
 from keras_gated.probes import MismatchError
 from keras_gated.raft import RAFT
 from serving.atomic import replacing
@@ -32,7 +32,7 @@ class Format(Protocol):
     def write(self, path: Path, weights: str) -> None:
         """Write the model, with its weights in this type."""
 
-    def reload(self, path: Path) -> Runner:
+    def reload(self, path: Path) -> Reloaded:
         """Open what was written, as a user would."""
 
     def seal(self, path: Path) -> None:
@@ -65,7 +65,7 @@ def export(model: keras.Model, path: str | os.PathLike[str], kind: type[Format],
 def _write_and_check(traced: Any, file: Format, draft: Path, weights: str) -> list[float]:
     """Return the difference from Keras in float32, and then that of any rounded weights."""
 
-    def written(weights: str) -> Runner:
+    def written(weights: str) -> Reloaded:
         file.write(draft, weights)
         return file.reload(draft)
 

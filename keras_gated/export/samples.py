@@ -8,19 +8,19 @@ import tensorflow as tf
 from keras_gated import probes
 from keras_gated.export.traced import Traced
 
-Batch = list[np.ndarray]
+SampleBatch = list[np.ndarray]
 
 # Rows, steps, and the size of any other free axis.
 SIZES = ((1, 9, 16), (3, 14, 24), (34, 6, 16))
 
 
-def batches(traced: Traced, reference: Callable[[Batch], Batch]) -> list[Batch]:
+def batches(traced: Traced, reference: Callable[[SampleBatch], SampleBatch]) -> list[SampleBatch]:
     """Several batches that `reference` can run. The second has a few rows that differ, if any batch has."""
     example = probes.example_arrays(traced.options.example, traced.inputs)
     return list(_from_example(traced, example, reference) if example else _made_up(traced, reference))
 
 
-def _made_up(traced: Traced, reference: Callable[[Batch], Batch]) -> Iterator[Batch]:
+def _made_up(traced: Traced, reference: Callable[[SampleBatch], SampleBatch]) -> Iterator[SampleBatch]:
     random = np.random.default_rng(0)
     # A text that is cut into tokens needs as many as its graph inputs do.
     sources = [s for s, tensor in enumerate(traced.signature.inputs) for _ in tensor.ids or [tensor]]
@@ -47,7 +47,9 @@ def _made_up(traced: Traced, reference: Callable[[Batch], Batch]) -> Iterator[Ba
         yield batch
 
 
-def _from_example(traced: Traced, example: Batch, reference: Callable[[Batch], Batch]) -> Iterator[Batch]:
+def _from_example(
+    traced: Traced, example: SampleBatch, reference: Callable[[SampleBatch], SampleBatch]
+) -> Iterator[SampleBatch]:
     """Whole rows of the example, as its inputs may have to fit one another. Only one input alone is cut."""
     count, (first, *others) = len(example[0]), traced.signature.inputs
     picks = [np.arange(rows) % count for rows, _, _ in SIZES[: 2 if example[0].ndim > 3 else 3]]

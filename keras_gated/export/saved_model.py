@@ -12,7 +12,7 @@ from keras_gated import private
 from keras_gated.export import destination
 from keras_gated.export.inference import inferring
 from keras_gated.export.traced import Traced
-from keras_gated.export.verify import Feed, Runner
+from keras_gated.export.verify import NamedArrays, Reloaded
 from serving.flow.signature import MIN_SIDE, FlowSignature
 
 
@@ -36,10 +36,10 @@ class SavedModel:
     def module(self) -> tuple[tf.Module, dict[str, Any]]:
         return _module(self.traced)
 
-    def reload(self, path: Path) -> Runner:
+    def reload(self, path: Path) -> Reloaded:
         loaded, specs = tf.saved_model.load(str(path)), self.traced.specs + self.traced.states
 
-        def run(feed: Feed) -> Feed:
+        def run(feed: NamedArrays) -> NamedArrays:
             results = loaded.flat(*(feed[spec.name] for spec in specs))
             return {name: value.numpy() for name, value in results.items()}
 
@@ -59,7 +59,7 @@ class FlowSavedModel(SavedModel):
     def module(self) -> tuple[tf.Module, dict[str, Any]]:
         return _flow_module(self.traced.model)
 
-    def reload(self, path: Path) -> Runner:
+    def reload(self, path: Path) -> Reloaded:
         loaded = tf.saved_model.load(str(path))
         return lambda feed: {"flow": loaded.serve((feed.pop("frame1"), feed.pop("frame2")), **feed).numpy()}
 

@@ -14,9 +14,9 @@ from keras_gated.export.inference import for_inference, inferring
 from keras_gated.export.lowering import ExportedCall, Lowering
 from keras_gated.export.options import Options, with_names
 from keras_gated.padding.carry import Carry
+from keras_gated.padding.dry_run import dry_run, inputs_read
 from keras_gated.padding.labels import Clock
 from keras_gated.padding.padded import RECURRENT, describe
-from keras_gated.padding.rehearsal import inputs_read, rehearse
 from keras_gated.padding.stand_ins import original, routed, standing_in
 from keras_gated.tensors import dimensions
 from keras_gated.weights import stock
@@ -157,7 +157,7 @@ class Traced:
         def new_call() -> ExportedCall:
             return self._new_call(Carry(None, tf.constant(0)) if self.streaming else None)
 
-        return *rehearse(new_call, self.specs, clocks), clocks
+        return *dry_run(new_call, self.specs, clocks), clocks
 
     def _describe(self) -> Signature:
         call, inputs, outputs, clocks = self._rehearse([False] * len(self.timed))
@@ -228,10 +228,16 @@ class Traced:
             own.append(record(name, tensor, **facts))
         flush = self._unique(["flush"], "")[0] if carry and carry.is_delayed else None
         states = []
-        for slot in carry.slots if carry else ():
-            name, output = self._unique([slot.name, f"next_{slot.name}"], "")
+        for state in carry.carried if carry else ():
+            name, output = self._unique([state.name, f"next_{state.name}"], "")
             states.append(
-                State(name, output, slot.value.dtype.name, tuple(slot.value.shape[1:]), slot.is_flag)
+                State(
+                    name,
+                    output,
+                    state.value.dtype.name,
+                    tuple(state.value.shape[1:]),
+                    state.is_flag,
+                )
             )
         self.states = [tf.TensorSpec([None, *s.shape], s.dtype, s.name) for s in states]
         self.states += [tf.TensorSpec([None], tf.int32, flush)] if flush else []

@@ -11,16 +11,16 @@ import tensorflow as tf
 
 from keras_gated import probes
 from keras_gated.export import samples
-from keras_gated.export.samples import Batch
+from keras_gated.export.samples import SampleBatch
 from keras_gated.export.traced import Traced
 from keras_gated.probes import MismatchError, check_same
 from serving.runtime import batching
 from serving.runtime.records import Record, check_values, raise_first_fault
-from serving.runtime.text import Encoder
+from serving.runtime.text import TextEncoder
 from serving.signature import Signature, resized
 
-Feed = dict[str, np.ndarray]
-Runner = Callable[[Feed], Feed]
+NamedArrays = dict[str, np.ndarray]
+Reloaded = Callable[[NamedArrays], NamedArrays]
 
 EXTRA_STEPS = 3  # of padding beyond the longest row
 
@@ -32,7 +32,7 @@ class Checker:
         self.traced = traced
         self._keras = tf.function(traced.keras_call, autograph=False).get_concrete_function(*traced.inputs)
         _refuse_hidden_assignments(self._keras.graph)
-        self._encoder = Encoder(self.signature.inputs) if traced.specs != traced.inputs else None
+        self._encoder = TextEncoder(self.signature.inputs) if traced.specs != traced.inputs else None
         self.tolerance, self._worst = probes.tolerance(traced.model), 0.0
         self.is_from_example = bool(probes.example_arrays(traced.options.example, traced.inputs))
         self.batches = samples.batches(traced, self.expected)
@@ -43,7 +43,7 @@ class Checker:
     def signature(self) -> Signature:
         return self.traced.signature
 
-    def check(self, run: Runner) -> tuple[float, Signature]:
+    def check(self, run: Reloaded) -> tuple[float, Signature]:
         """Return the largest difference, and the signature with no more than the check has shown."""
         self._run, signature = run, self.signature
         for batch, expected in zip(self.batches, self._results, strict=True):
@@ -64,7 +64,7 @@ class Checker:
                 return self._worst, signature.narrowed("equal", str(error).strip().splitlines()[0])
         return self._worst, signature
 
-    def difference(self, run: Runner) -> float:
+    def difference(self, run: Reloaded) -> float:
         """The largest difference of a file that is not meant to be exact, in its outputs of floats."""
         self._run, worst = run, 0.0
         for batch, expected in zip(self.batches, self._results, strict=True):
@@ -75,18 +75,18 @@ class Checker:
                     worst = max(worst, check_same(got, want, math.inf, "The rounded weights fail", [scale]))
         return worst
 
-    def varies(self, run: Runner) -> bool:
+    def varies(self, run: Reloaded) -> bool:
         """Whether a file gives other results when it is called again."""
         self._run, feeds = run, self._encoded(self.batches[-1])
         first = self.actual(feeds)[0]
         again = (pair for _ in range(8) for pair in zip(first, self.actual(feeds)[0], strict=True))
         return not all(np.array_equal(*pair) for pair in again)
 
-    def expected(self, batch: Batch) -> Batch:
+    def expected(self, batch: SampleBatch) -> SampleBatch:
         """Keras's outputs."""
         return [y.numpy() for y in keras.tree.flatten(self._keras(*map(tf.constant, batch)))]
 
-    def actual(self, feeds: Batch, extra: Feed | None = None) -> tuple[Batch, Feed]:
+    def actual(self, feeds: SampleBatch, extra: NamedArrays | None = None) -> tuple[SampleBatch, NamedArrays]:
         """The file's outputs, and the states to feed next."""
         signature, rows = self.signature, len(feeds[0])
         feed = {s.name: np.zeros([rows, *(n or 1 for n in s.shape)], s.dtype) for s in signature.states}
@@ -97,7 +97,7 @@ class Checker:
             s.name: results[s.output] for s in signature.states
         }
 
-    def _records(self, rows: list[Batch]) -> list[Batch]:
+    def _records(self, rows: list[SampleBatch]) -> list[SampleBatch]:
         """What the graph takes for each of some records."""
         if not self._encoder:
             return rows
@@ -107,7 +107,7 @@ class Checker:
         raise_first_fault(records)
         return [list(record.arrays) for record in records]
 
-    def _encoded(self, batch: Batch) -> Batch:
+    def _encoded(self, batch: SampleBatch) -> SampleBatch:
         if not self._encoder:
             return batch
         rows = self._records([[x[row, ...] for x in batch] for row in range(len(batch[0]))])

@@ -18,12 +18,20 @@ class AttentionPooling(keras.Layer):
         a = softmax over t of (tanh(x[t] W + b) . v)
         y = sum over t of a[t] x[t]
 
-    It maps (batch, steps, features) to (batch, features). Masked steps get no weight, and a row with no
-    other gives zeros.
+    Masked steps get no weight, and a row with no other gives zeros.
 
     Args:
         units: The width of the tanh layer. By default, that of the input.
         return_scores: Whether to return `a` as well, of shape (batch, steps).
+
+    Shapes:
+        input: (batch, steps, features), with an optional `mask` of (batch, steps).
+        output: (batch, features).
+        weights: `kernel` (features, units), `bias` (units,) and `context` (units, 1).
+
+    Example:
+        >>> tuple(kg.AttentionPooling()(keras.ops.ones((2, 7, 3))).shape)
+        (2, 3)
     """
 
     def __init__(self, units: int | None = None, *, return_scores: bool = False, **kwargs: Any) -> None:

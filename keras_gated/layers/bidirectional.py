@@ -45,22 +45,40 @@ def merge(layer: Any, results: Sequence[Any]) -> Any:
 
 @keras.saving.register_keras_serializable("keras_gated")
 class Bidirectional(keras.layers.Bidirectional):
-    """`keras.layers.Bidirectional`, with a mask that reaches both directions and the next layer.
+    """`keras.layers.Bidirectional`, with a mask that reaches both directions and the next layer:
+
+        y[t] = merge(forward(x)[t], backward(x)[t]), where `backward` reads from the last valid step
 
     Args:
+        layer: A recurrent layer, which is copied for each direction.
+        merge_mode: "concat", "sum", "mul" or "ave", or None for both outputs.
+        weights: For old configurations; leave it out.
+        backward_layer: A layer with `go_backwards=True`, to use in place of the second copy.
         stock_masking, feature_names, repeat_at_mask: See `RNN`.
+
+    Shapes:
+        input: That of `layer`.
+        output: That of `layer`, with twice the last axis under "concat".
+        states: The forward layer's, and then the backward layer's.
+
+    Example:
+        >>> tuple(kg.Bidirectional(kg.GRU(8))(keras.ops.ones((2, 7, 3))).shape)
+        (2, 16)
     """
 
     def __init__(
         self,
         layer: Any,
-        *args: Any,
+        merge_mode: str | None = "concat",
+        weights: Any = None,
+        backward_layer: Any = None,
+        *,
         stock_masking: bool | str = False,
         feature_names: Any = None,
         repeat_at_mask: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(layer, *args, **kwargs)
+        super().__init__(layer, merge_mode, weights, backward_layer, **kwargs)
         self.stock_masking = arguments.choice("stock_masking", stock_masking, STOCK_MASKING)
         self.repeat_at_mask = arguments.flag("repeat_at_mask", repeat_at_mask)
         if repeat_at_mask:

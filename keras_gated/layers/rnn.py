@@ -43,34 +43,72 @@ def own_config(layer: Any) -> dict[str, Any]:
 
 @keras.saving.register_keras_serializable("keras_gated")
 class RNN(keras.layers.RNN):
-    """Runs a cell over a sequence. Takes the arguments of `keras.layers.RNN`.
+    """Runs a cell over a sequence, in place of `keras.layers.RNN`:
+
+        output[t], states = cell(x[t], states), where a masked step leaves the states as they were
 
     On a CPU, a `kg.Cell` runs on a compiled kernel; a Keras cell, or a list of cells, on a plain loop.
     `kg.explain` says which.
 
     Args:
+        cell: A `kg.Cell`, any Keras cell, or a list of cells to stack.
+        return_sequences: Return every step's output, and not the last only.
+        return_state: Return the last states after the output.
+        go_backwards: Read the steps, and return them, in reverse.
+        stateful: Start each call from the states of the call before.
+        unroll: Write the steps out, with no loop.
+        zero_output_for_mask: Give zeros at a masked step, and not the last output again.
         stock_masking: Lose the mask where stock Keras does: after this layer, and when it is called with
             an initial state. `convert` sets this, to keep a trained model's results. With "with_state" the
             mask is ignored in the second case only, as in Keras 3.0 to 3.15.
         feature_names: Where `Trainer` keeps the columns of the DataFrames that the model was trained on.
         repeat_at_mask: Give the state at every masked step, as Keras did up to 2.2, and never zeros.
+
+    Shapes:
+        input: (batch, steps, ..., features), with an optional `mask` of (batch, steps).
+        output: The cell's, or with `return_sequences`, with steps after the batch axis.
+        states: The cell's, as `initial_state` takes and `return_state` gives them.
+
+    Example:
+        >>> tuple(kg.RNN([kg.GRUCell(4), kg.LSTMCell(8)])(keras.ops.ones((2, 7, 3))).shape)
+        (2, 8)
     """
 
     def __init__(
         self,
         cell: Any,
-        *args: Any,
+        return_sequences: bool = False,
+        return_state: bool = False,
+        go_backwards: bool = False,
+        stateful: bool = False,
+        unroll: bool = False,
+        zero_output_for_mask: bool = False,
+        *,
         stock_masking: bool | str = False,
         feature_names: Any = None,
         repeat_at_mask: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(cell, *args, **kwargs)
+        if isinstance(cell, keras.layers.RNN):
+            raise ValueError(
+                f"`RNN` takes a cell, and {type(cell).__name__} is a whole layer. Use it by itself, or give "
+                "its cell, such as `kg.GRUCell(units)`."
+            )
+        super().__init__(
+            cell,
+            return_sequences,
+            return_state,
+            go_backwards,
+            stateful,
+            unroll,
+            zero_output_for_mask,
+            **kwargs,
+        )
         self.stock_masking = arguments.choice("stock_masking", stock_masking, STOCK_MASKING)
         self.repeat_at_mask = arguments.flag("repeat_at_mask", repeat_at_mask)
         self.__dict__["feature_names"] = feature_names  # not for Keras to track
         self.supports_masking = True
-        self.native = isinstance(self.cell, Cell)
+        self.has_our_cell = isinstance(self.cell, Cell)
         self.started: keras.Variable | None = None
         self.loop: Loop | None = None  # in place of the one that `choose` would give
 
@@ -78,28 +116,30 @@ class RNN(keras.layers.RNN):
 
     def inward(self, x: Any, lead: int = 1) -> Any:
         """See `Cell.inward`."""
-        return self.cell.inward(x, lead) if self.native else x
+        return self.cell.inward(x, lead) if self.has_our_cell else x
 
     def outward(self, x: Any, lead: int = 1) -> Any:
         """See `Cell.outward`."""
-        return self.cell.outward(x, lead) if self.native else x
+        return self.cell.outward(x, lead) if self.has_our_cell else x
 
     def build(self, sequences_shape: Any, initial_state_shape: Any = None) -> None:
-        if len(sequences_shape) < 3:
+        if len(sequences_shape) < 3 + (getattr(self.cell, "rank", None) or 0):
             raise ValueError(
-                f"'{self.name}' takes (batch, steps, ..., features). Received: {tuple(sequences_shape)}. "
+                f"'{self.name}' takes (batch, steps, ..., features), with any axes of a frame. "
+                f"Received: {tuple(sequences_shape)}. "
+                "If a recurrent layer comes before it, give that one return_sequences=True. "
                 "For one feature a step, add an axis of size 1."
             )
         super().build(sequences_shape)
-        if self.native:
+        if self.has_our_cell:
             channels = {2 if self.cell.channels_first else -1: self.cell.input_shape_built[-1]}
-            self.input_spec = keras.InputSpec(ndim=len(self.cell.window) + 3, axes=channels)
+            self.input_spec = keras.InputSpec(ndim=len(self.cell.kernel_shape) + 3, axes=channels)
         if self.stateful and self.started is None:
             with private.untracked():  # like the states, it is no weight
                 self.started = keras.Variable(False, dtype="bool", trainable=False, name="started")
 
     def compute_output_shape(self, sequences_shape: Any, initial_state_shape: Any = None) -> Any:
-        if not self.native:
+        if not self.has_our_cell:
             return super().compute_output_shape(sequences_shape)
         batch, steps, *frame = sequences_shape
         output, states = self.cell.compute_output_shape((batch, *frame))
@@ -134,7 +174,7 @@ class RNN(keras.layers.RNN):
 
     def starting_state(self, x: Tensor, given: Any) -> list[Tensor]:
         """The flat state that the loop starts from. Its first tensor is the last output."""
-        if not self.native:
+        if not self.has_our_cell:
             return foreign.starting_state(self, x, given)
         dtype = self.compute_dtype
         if dtype in ("float16", "bfloat16") and ON_TENSORFLOW and not choice.on_gpu():
@@ -156,13 +196,15 @@ class RNN(keras.layers.RNN):
 
     def starts_at_zero(self, given: Any) -> bool:
         """Whether `starting_state` is sure to be all zeros."""
-        return given is None and self.native and not self.cell.learn_initial_state
+        return given is None and self.has_our_cell and not self.cell.learn_initial_state
 
     def _kept_state(self, x: Tensor, given: Any) -> list[Tensor]:
         """The last call's state. Only the first call since a reset starts from a given or learned one."""
         with private.AutocastScope(None):
             kept = self.starting_state(x, self.states)
-        if self.started is None or (given is None and not (self.native and self.cell.learn_initial_state)):
+        if self.started is None or (
+            given is None and not (self.has_our_cell and self.cell.learn_initial_state)
+        ):
             return kept
         pairs = zip(kept, self.starting_state(x, given), strict=True)
         return [ops.where(private.read(self.started), old, first) for old, first in pairs]
@@ -181,7 +223,7 @@ class RNN(keras.layers.RNN):
             have == 1 != size for have, size in zip(mask.shape, x.shape, strict=False)
         ):
             mask = ops.broadcast_to(mask, dimensions(x)[:2])
-        if self.native:
+        if self.has_our_cell:
             batch, _, *frame = dimensions(x)
             noise = (
                 self.cell.draw_noise([batch, *frame], dimensions(state[0]), state[0].dtype)
@@ -206,27 +248,31 @@ class RNN(keras.layers.RNN):
         loop: Loop | None = None,
     ) -> Result:
         """Run the cell over a batch, on the given loop or else on the back end that suits it."""
-        with contextlib.nullcontext() if self.native else foreign.dropout_held(self, x, state):
+        with contextlib.nullcontext() if self.has_our_cell else foreign.dropout_held(self, x, state):
             run = self.bind(x, state, mask, training, from_zero)
             return (loop or self.loop or choice.choose(run).loop)(run)
 
     def visible(self, state: Tensors) -> list[Tensor]:
         """The loop's state as the caller sees it."""
-        return [self.outward(s) for s in state] if self.native else list(state[1:])
+        return [self.outward(s) for s in state] if self.has_our_cell else list(state[1:])
 
-    def results(self, result: Result, mask: Any, begun: Any = None, in_order: bool = False) -> Any:
+    def results(self, result: Result, mask: Any, has_stepped: Any = None, in_order: bool = False) -> Any:
         """What the layer returns.
 
         At a masked step Keras repeats the last output, which is zero before the first valid step.
-        `begun` marks the rows that had one in an earlier chunk. True means that no row needs zeroing
+        `has_stepped` marks the rows that had one in an earlier chunk. True means that no row needs zeroing
         for that reason, as the state starts at zero.
         """
         output, shown = result.outputs if self.return_sequences else result.state[0], None
         if mask is not None and self.zero_output_for_mask:  # a loop does this for sequences itself
             shown = None if self.return_sequences else mask[:, 0 if self.go_backwards else -1]
-        elif mask is not None and begun is not True and not self.repeat_at_mask:
-            shown = masks.begun(mask, self.go_backwards) if self.return_sequences else ops.any(mask, 1)
-            shown = shown if begun is None else shown | (begun[:, None] if self.return_sequences else begun)
+        elif mask is not None and has_stepped is not True and not self.repeat_at_mask:
+            shown = masks.has_stepped(mask, self.go_backwards) if self.return_sequences else ops.any(mask, 1)
+            shown = (
+                shown
+                if has_stepped is None
+                else shown | (has_stepped[:, None] if self.return_sequences else has_stepped)
+            )
         output = output if shown is None else masks.where(shown, output)
         if self.return_sequences and self.go_backwards and not in_order:
             output = reverse_steps(output)
@@ -234,7 +280,7 @@ class RNN(keras.layers.RNN):
         if not self.return_state:
             return output
         states = [ops.cast(s, self.compute_dtype) for s in self.visible(result.state)]
-        return (output, *(states if self.native else foreign.nested(self, states)))
+        return (output, *(states if self.has_our_cell else foreign.nested(self, states)))
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | own_config(self)

@@ -62,15 +62,17 @@ def _packed(run: Run, x: Tensor, mask: Tensor | None) -> Result:
 
 
 def _fused(run: Run, x: Tensor, state: Any, mask: Tensor | None) -> tuple[Tensor, Any]:
-    feed, recurrent = (m for m in (*run.recurrence.feeds, *run.recurrence.maps) if m)
+    input_map, recurrent = (m for m in (*run.recurrence.input_maps, *run.recurrence.maps) if m)
     options = {
         "activation": keras.activations.tanh,
         "recurrent_activation": keras.activations.sigmoid,
         "return_sequences": run.sequences,
     }
     if len(state) == 2:
-        return private.fused_lstm(x, *state, mask, feed.kernel, recurrent.kernel, feed.bias, **options)[1:]
-    bias = ops.stack([feed.bias, recurrent.bias])
+        return private.fused_lstm(
+            x, *state, mask, input_map.kernel, recurrent.kernel, input_map.bias, **options
+        )[1:]
+    bias = ops.stack([input_map.bias, recurrent.bias])
     return private.fused_gru(
-        x, *state, mask, feed.kernel, recurrent.kernel, bias, **options, reset_after=True
+        x, *state, mask, input_map.kernel, recurrent.kernel, bias, **options, reset_after=True
     )[1:]

@@ -49,7 +49,7 @@ class Run:
     def operands(self) -> list[Tensor]:
         """The inputs, the states, the kernels, the biases, the other weights and the constants."""
         own = self.recurrence
-        linears = [linear for linear in (*own.feeds, *own.maps) if linear is not None]
+        linears = [linear for linear in (*own.input_maps, *own.maps) if linear is not None]
         biases = [linear.bias for linear in linears if linear.bias is not None]
         return [
             *own.inputs,
@@ -63,7 +63,7 @@ class Run:
     def learned(self) -> list[int]:
         """The positions of the operands that have gradients: all but the random draws."""
         own = self.recurrence
-        fed = [index for index, feed in enumerate(own.feeds) if feed is not None]
+        fed = [index for index, input_map in enumerate(own.input_maps) if input_map is not None]
         return [*fed, *range(len(own.inputs), len(self.operands()) - len(own.constants))]
 
     def with_operands(self, mask: Tensor, operands: Iterable[Tensor]) -> "Run":
@@ -74,13 +74,13 @@ class Run:
             return [next(given) for _ in like]
 
         inputs, state = take(own.inputs), take(self.state)
-        linears = [m and m._replace(kernel=next(given)) for m in (*own.feeds, *own.maps)]
+        linears = [m and m._replace(kernel=next(given)) for m in (*own.input_maps, *own.maps)]
         linears = [m and Linear(*m[:2], None if m.bias is None else next(given)) for m in linears]
-        feeds, maps = linears[: len(own.feeds)], [m for m in linears[len(own.feeds) :] if m]
+        input_maps, maps = linears[: len(own.input_maps)], [m for m in linears[len(own.input_maps) :] if m]
         recurrence = dataclasses.replace(
             own,
             inputs=inputs,
-            feeds=feeds,
+            input_maps=input_maps,
             maps=maps,
             weights=take(own.weights),
             constants=take(own.constants),

@@ -17,7 +17,7 @@ def hold(mask: Tensor | None, new: Tensors, old: Tensors) -> list[Tensor]:
     return [n if mask is None else where(mask, n, o) for n, o in zip(new, old, strict=True)]
 
 
-def begun(mask: Tensor, reverse: bool = False) -> Tensor:
+def has_stepped(mask: Tensor, reverse: bool = False) -> Tensor:
     """For each step, whether it or one that is processed before it is valid."""
     counts = ops.cumsum(own := ops.cast(mask, "int32"), axis=1)
     return (counts[:, -1:] - counts + own if reverse else counts) > 0

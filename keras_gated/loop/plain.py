@@ -27,17 +27,20 @@ def loop(run: Run, hoist: bool = False, repeat: Repeat | None = None) -> Result:
     is_wide = (run.recurrence.inputs[0].shape[-1] or 0) > (run.state[0].shape[-1] or 0)
     hoist = hoist or is_eager or (ON_TENSORFLOW and (run.training or is_wide))  # on JAX it slows an LSTM
     recurrence, valid = run.recurrence, None if run.mask is None else swap(run.mask)
-    inputs, feeds = [swap(x) for x in recurrence.inputs], list(recurrence.feeds)
+    inputs, input_maps = [swap(x) for x in recurrence.inputs], list(recurrence.input_maps)
     # A convolution is large enough step by step, and its result for every step would take much memory.
-    for index, (x, feed) in enumerate(zip(inputs, feeds, strict=True)):
-        if hoist and feed is not None and not feed.geometry.strides:
-            inputs[index], feeds[index] = split_steps(feed(merge_steps(_cleaned(x, feed, valid))), x), None
+    for index, (x, input_map) in enumerate(zip(inputs, input_maps, strict=True)):
+        if hoist and input_map is not None and not input_map.geometry.strides:
+            inputs[index], input_maps[index] = (
+                split_steps(input_map(merge_steps(_cleaned(x, input_map, valid))), x),
+                None,
+            )
 
     def advance(old: Tensors, given: Tensors) -> Tensors:
         keep = None if valid is None else given[-1]
         xs = [
-            x if feed is None else feed(_cleaned(x, feed, keep))
-            for x, feed in zip(given, feeds, strict=False)
+            x if input_map is None else input_map(_cleaned(x, input_map, keep))
+            for x, input_map in zip(given, input_maps, strict=False)
         ]
         return masks.hold(keep, recurrence.advance(xs, old)[0], old)
 
@@ -46,9 +49,9 @@ def loop(run: Run, hoist: bool = False, repeat: Repeat | None = None) -> Result:
     return run.result(*repeat(advance, list(run.state), inputs + ([] if valid is None else [valid]), run))
 
 
-def _cleaned(x: Tensor, feed: Linear, mask: Tensor | None) -> Tensor:
-    """Input in the feed's type, with zeros where it is masked."""
-    x = ops.cast(x, feed.kernel.dtype)
+def _cleaned(x: Tensor, input_map: Linear, mask: Tensor | None) -> Tensor:
+    """Input in its map's type, with zeros where it is masked."""
+    x = ops.cast(x, input_map.kernel.dtype)
     return x if mask is None else masks.where(mask, x)
 
 

@@ -187,7 +187,11 @@ class Accelerated:
         floats = [tf.identity(x) for x in floats]
         with private_tf.own_tape(floats) as tape:
             gradients = self._plain.taped(mask, floats[: self._plain.size])[1](flag, mask, *floats, kept)
-        first = 0 if to_inputs else sum(feed is not None for feed in self._fast.form.recurrence.feeds)
+        first = (
+            0
+            if to_inputs
+            else sum(input_map is not None for input_map in self._fast.form.recurrence.input_maps)
+        )
         return [None, None, *tape.gradient(gradients[first:], floats, list(d_gradients[first:])), None]
 
 

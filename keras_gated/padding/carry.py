@@ -12,7 +12,7 @@ from keras_gated.tensors import Tensors, dimensions
 
 
 @dataclass
-class Slot:
+class Carried:
     """One carried tensor. It holds the value after the chunk once the model has run."""
 
     name: str
@@ -35,12 +35,12 @@ class Carry:
     def __init__(self, given: Tensors | None = None, flush: tf.Tensor | None = None) -> None:
         self._given, self._flush, self._forbidden = given, flush, ""
         self.can_delay, self.is_delayed = flush is not None, False
-        self.slots: list[Slot] = []
+        self.carried: list[Carried] = []
 
     @property
     def values(self) -> list[tf.Tensor]:
         """What to carry into the next chunk."""
-        return [slot.value for slot in self.slots]
+        return [part.value for part in self.carried]
 
     @property
     def obstacle(self) -> str:
@@ -55,16 +55,16 @@ class Carry:
     def forbid_delays(self, reason: str) -> None:
         self._forbidden = self._forbidden or reason
 
-    def open(self, name: str, like: tf.Tensor, is_flag: bool = False) -> Slot:
-        """The next slot, whose tensor has the shape and type of `like`."""
-        value = tf.zeros_like(like) if self._given is None else self._given[len(self.slots)]
+    def open(self, name: str, like: tf.Tensor, is_flag: bool = False) -> Carried:
+        """The next carried tensor, which has the shape and type of `like`."""
+        value = tf.zeros_like(like) if self._given is None else self._given[len(self.carried)]
         if not like.shape[1:].is_fully_defined():  # a first state may have size 1 on its free axes
             value = tf.broadcast_to(value, dimensions(like))
         value.set_shape(like.shape)
-        if any(slot.name == name for slot in self.slots):  # a shared layer
-            name = f"{name}_{len(self.slots)}"
-        self.slots.append(Slot(name, value, is_flag))
-        return self.slots[-1]
+        if any(part.name == name for part in self.carried):  # a shared layer
+            name = f"{name}_{len(self.carried)}"
+        self.carried.append(Carried(name, value, is_flag))
+        return self.carried[-1]
 
 
 class Resumed:
@@ -72,31 +72,33 @@ class Resumed:
 
     Attributes:
         state: What this chunk starts from.
-        begun: Which rows have taken a step before. None if the initial state is zero, as it then
+        has_stepped: Which rows have taken a step before. None if the initial state is zero, as it then
             makes no difference.
     """
 
     def __init__(self, carry: Carry, layer: RNN, initial: Tensors, is_zero: bool) -> None:
-        names: Sequence[Any] = layer.cell.states if layer.native else ["output", *range(len(initial) - 1)]
+        names: Sequence[Any] = (
+            layer.cell.states if layer.has_our_cell else ["output", *range(len(initial) - 1)]
+        )
         self._layer = layer
-        self._slots = [
+        self._carried = [
             carry.open(f"{layer.name}_{n}", layer.outward(s)) for n, s in zip(names, initial, strict=True)
         ]
-        self.state = [layer.inward(slot.value) for slot in self._slots]
-        self.begun = None
+        self.state = [layer.inward(part.value) for part in self._carried]
+        self.has_stepped = None
         if not is_zero:
             self._flag = carry.open(
                 f"{layer.name}_started", tf.zeros(dimensions(initial[0])[:1]), is_flag=True
             )
-            self.begun = self._flag.value > 0
-            self.state = masks.hold(self.begun, self.state, initial)
+            self.has_stepped = self._flag.value > 0
+            self.state = masks.hold(self.has_stepped, self.state, initial)
 
     def keep(self, state: Tensors, stepped: tf.Tensor | None) -> None:
         """Store the chunk's last state. `stepped` marks the rows that had a valid step; None means all."""
-        for slot, value in zip(self._slots, state, strict=True):
-            slot.value = self._layer.outward(value)
-        if self.begun is not None:
+        for part, value in zip(self._carried, state, strict=True):
+            part.value = self._layer.outward(value)
+        if self.has_stepped is not None:
             flag = self._flag.value
             self._flag.value = (
-                tf.ones_like(flag) if stepped is None else tf.cast(self.begun | stepped, flag.dtype)
+                tf.ones_like(flag) if stepped is None else tf.cast(self.has_stepped | stepped, flag.dtype)
             )

@@ -210,7 +210,7 @@ class PaddedCall:
         )
         result = layer.run(x, resumed.state, mask, training)
         resumed.keep(result.state, None if mask is None else tf.reduce_any(mask, 1))
-        return layer.results(result, mask, True if resumed.begun is None else resumed.begun)
+        return layer.results(result, mask, True if resumed.has_stepped is None else resumed.has_stepped)
 
 
 def describe(layer: keras.Layer) -> str:

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from keras_gated import private_tf
-from keras_gated.raft.native import EPSILON, instance_norm
+from keras_gated.raft.fused import EPSILON, instance_norm
 
 
 def initializer(encoder: bool = False) -> keras.Initializer:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Arrays = Mapping[str, np.ndarray]
+StateDict = Mapping[str, np.ndarray]
 _LISTED = 8  # names of each kind in an error message
 
 
-class Slot(NamedTuple):
+class Assignment(NamedTuple):
     """Tensors of a checkpoint, and the variables that they fill.
 
     Attributes:
@@ -54,16 +54,16 @@ def _optional(module: str, extra: str) -> Any:
         raise ImportError(f'This checkpoint needs {module}: in a clone, pip install ".[{extra}]"') from error
 
 
-def _read_npz(path: str | os.PathLike[str]) -> Arrays:
+def _read_npz(path: str | os.PathLike[str]) -> StateDict:
     with np.load(path, allow_pickle=False) as archive:
         return dict(archive)
 
 
-def _read_safetensors(path: str | os.PathLike[str]) -> Arrays:
+def _read_safetensors(path: str | os.PathLike[str]) -> StateDict:
     return _optional("safetensors.numpy", "flow").load_file(path)
 
 
-def _read_pth(path: str | os.PathLike[str]) -> Arrays:
+def _read_pth(path: str | os.PathLike[str]) -> StateDict:
     state = _optional("torch", "torch").load(path, map_location="cpu", weights_only=True)
     return {name: tensor.detach().float().numpy() for name, tensor in state.items()}
 
@@ -71,12 +71,12 @@ def _read_pth(path: str | os.PathLike[str]) -> Arrays:
 _READERS = {".pth": _read_pth, ".pt": _read_pth, ".npz": _read_npz, ".safetensors": _read_safetensors}
 
 
-def size_of(tensors: Arrays) -> str:
+def size_of(tensors: StateDict) -> str:
     """Tell the sizes apart by the second half of the large GRU."""
     return "large" if any(".convgru2." in name or ".convz2." in name for name in tensors) else "small"
 
 
-def load(model: Any, tensors: Arrays, source: object) -> None:
+def load(model: Any, tensors: StateDict, source: object) -> None:
     """Set every weight of a RAFT, or raise ValueError naming the tensors that are wrong and set none."""
     places = list(slots(model))
     layouts = [{pair[side]: slot.shape for slot in places for pair in slot.names} for side in (0, 1)]
@@ -112,7 +112,7 @@ def load(model: Any, tensors: Arrays, source: object) -> None:
             variable.assign(value)
 
 
-def slots(model: Any) -> Iterator[Slot]:
+def slots(model: Any) -> Iterator[Assignment]:
     """Where each tensor of a checkpoint goes."""
     yield from _encoder(model.feature_encoder, "fnet", "feature_encoder")
     yield from _encoder(model.context_encoder, "cnet", "context_encoder")
@@ -133,7 +133,7 @@ def slots(model: Any) -> Iterator[Slot]:
         yield from _conv(conv, *[f"update_block.flow_head.conv{number}"] * 2)
 
 
-def _encoder(encoder: Any, authors: str, vision: str) -> Iterator[Slot]:
+def _encoder(encoder: Any, authors: str, vision: str) -> Iterator[Assignment]:
     units = [(encoder.stem, "conv1", "norm1", "convnormrelu")]
     for index, block in enumerate(encoder.blocks):
         at = f"layer{index // 2 + 1}.{index % 2}"
@@ -147,18 +147,18 @@ def _encoder(encoder: Any, authors: str, vision: str) -> Iterator[Slot]:
             parts = ("weight", "bias", "running_mean", "running_var")
             for part, variable in zip(parts, unit.batch_norm.weights, strict=True):
                 names = f"{authors}.{norm}.{part}", f"{vision}.{both}.1.{part}"
-                yield Slot([names], tuple(variable.shape), [variable])
+                yield Assignment([names], tuple(variable.shape), [variable])
     yield from _conv(encoder.head, f"{authors}.conv2", f"{vision}.conv")
 
 
-def _conv(conv: Any, authors: str, vision: str) -> Iterator[Slot]:
+def _conv(conv: Any, authors: str, vision: str) -> Iterator[Assignment]:
     *window, channels, filters = conv.kernel.shape
     names = [(f"{authors}.weight", f"{vision}.weight")]
-    yield Slot(names, (filters, channels, *window), [conv.kernel], lambda k: [k.transpose(2, 3, 1, 0)])
-    yield Slot([(f"{authors}.bias", f"{vision}.bias")], (filters,), [conv.bias])
+    yield Assignment(names, (filters, channels, *window), [conv.kernel], lambda k: [k.transpose(2, 3, 1, 0)])
+    yield Assignment([(f"{authors}.bias", f"{vision}.bias")], (filters,), [conv.bias])
 
 
-def _gru(cell: Any, suffix: str, number: int) -> Iterator[Slot]:
+def _gru(cell: Any, suffix: str, number: int) -> Iterator[Assignment]:
     def names(part: str) -> list[tuple[str, str]]:
         authors, vision = "update_block.gru", f"update_block.recurrent_block.convgru{number}"
         return [(f"{authors}.conv{g}{suffix}.{part}", f"{vision}.conv{g}.{part}") for g in "zrq"]
@@ -172,5 +172,5 @@ def _gru(cell: Any, suffix: str, number: int) -> Iterator[Slot]:
 
     *window, channels, _ = cell.kernel.shape
     shape = (cell.units, cell.units + channels, *window)
-    yield Slot(names("weight"), shape, [cell.recurrent_kernel, cell.kernel], kernels)
-    yield Slot(names("bias"), (cell.units,), [cell.bias], join)
+    yield Assignment(names("weight"), shape, [cell.recurrent_kernel, cell.kernel], kernels)
+    yield Assignment(names("bias"), (cell.units,), [cell.bias], join)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_gated.raft.native import take_along_rows
+from keras_gated.raft.fused import take_along_rows
 from keras_gated.tensors import dimensions
 
 LEVELS = 4

@@ -37,14 +37,24 @@ class Scene(NamedTuple):
 class RAFT(keras.Model):
     """Optical flow by recurrent all-pairs field transforms (Teed and Deng 2020).
 
-    `model((frame1, frame2))` takes two RGB batches of shape (batch, height, width, 3), from 0 to 255,
-    with sides of 64 or more. It returns (batch, height, width, 2): each pixel's (x, y) motion from
-    frame 1 to frame 2.
+    Each iteration, at an eighth of the resolution, takes a step of a convolutional GRU:
+
+        h' = GRU([context, motion(flow, correlations around flow)], h)
+        flow' = flow + head(h')
 
     Args:
         size: "small" (990,162 parameters) or "large" (5,257,536).
         iterations: The number of updates in a call that gives none, as in training.
         freeze_batch_norm: Keep the large context encoder's statistics fixed in training.
+
+    Shapes:
+        input: Two RGB batches of (batch, height, width, 3), from 0 to 255, with sides of 64 or more.
+        output: (batch, height, width, 2), each pixel's (x, y) motion from frame 1 to frame 2.
+
+    Example:
+        >>> frame = keras.ops.zeros((1, 64, 72, 3))
+        >>> tuple(kg.RAFT("small", iterations=1)((frame, frame)).shape)
+        (1, 64, 72, 2)
     """
 
     def __init__(

@@ -19,7 +19,7 @@ from keras_gated.padding.stand_ins import original, routed, stateless
 EXTRA_STEPS = 7
 _NOISES = ("rate", "stddev", *RATES)
 
-Record = Sequence[np.ndarray]
+Example = Sequence[np.ndarray]
 
 
 class _Found(NamedTuple):
@@ -30,7 +30,7 @@ class _Found(NamedTuple):
     value: Any
 
 
-def padding_fault(model: keras.Model, specs: Any, ragged: Sequence[bool], records: Sequence[Record]) -> str:
+def padding_fault(model: keras.Model, specs: Any, ragged: Sequence[bool], records: Sequence[Example]) -> str:
     """Which layer padding changes, and how. Empty if none. The model is left as it was."""
     if not records:
         return ""
@@ -86,7 +86,9 @@ class _Trial:
             keras.tree.flatten(specs), lengths, tf.TensorSpec((), tf.int32)
         )
 
-    def __call__(self, records: Sequence[Record], extra: int = 0, is_afresh: bool = True) -> list[np.ndarray]:
+    def __call__(
+        self, records: Sequence[Example], extra: int = 0, is_afresh: bool = True
+    ) -> list[np.ndarray]:
         """The padding holds a row's own steps over again, as zeros could hide a leak."""
         inputs, lengths = [], []
         for arrays, is_ragged in zip(zip(*records, strict=True), self._ragged, strict=True):

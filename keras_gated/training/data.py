@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from keras_gated import nests, private
 from keras_gated.training import losses
+from keras_gated.training.analysis import Analyser, Analysis, StepSource
 from keras_gated.training.columns import as_columns, in_output_order
 from keras_gated.training.records import Column, plan_batches
-from keras_gated.training.survey import Source, Survey, Surveyor
 from serving.signature import resized
 
 _LENGTHS = tf.TensorSpec([None], tf.int32)
@@ -34,7 +34,7 @@ class Batch(NamedTuple):
     target_lengths: tuple[Any, ...]
 
 
-class Layout(NamedTuple):
+class BatchSpec(NamedTuple):
     """All that a compiled step depends on.
 
     Attributes:
@@ -62,7 +62,7 @@ class Data:
         features: The columns of each flat input that was given as DataFrames.
     """
 
-    layout: Layout
+    batch_spec: BatchSpec
     batches: int | None = None
     records: int | None = None
     features: dict[int, Sequence[str]]
@@ -78,38 +78,38 @@ class Data:
     def on_epoch_end(self) -> None:
         """For a `PyDataset`."""
 
-    def _lay_out(self, specs: Any, survey: Survey, ragged: list[bool], whole: list[bool]) -> None:
+    def _lay_out(self, specs: Any, analysis: Analysis, ragged: list[bool], whole: list[bool]) -> None:
         """`ragged` has an entry for each flat input, and then one for each text's tokens."""
-        self._padded = [is_ragged and not survey.unsafe for is_ragged in ragged]
-        lengths = tuple(_LENGTHS if is_padded else None for is_padded in self._padded[: len(survey.timed)])
+        self._padded = [is_ragged and not analysis.unsafe for is_ragged in ragged]
+        lengths = tuple(_LENGTHS if is_padded else None for is_padded in self._padded[: len(analysis.timed)])
         own = tuple(
             _LENGTHS if is_whole and y.shape.rank > 1 else None
             for is_whole, y in zip(whole, nests.flatten(specs[1]), strict=True)
         )
-        self.layout = Layout(
-            Batch._make((*specs, lengths, own)), survey.timed, survey.carried, tuple(whole), any(ragged)
+        self.batch_spec = BatchSpec(
+            Batch._make((*specs, lengths, own)), analysis.timed, analysis.carried, tuple(whole), any(ragged)
         )
 
 
 def load(
-    survey: Surveyor, parts: Sequence[Any], size: int, windowed: bool, seed: int | None, share: slice
+    analysis: Analyser, parts: Sequence[Any], size: int, windowed: bool, seed: int | None, share: slice
 ) -> Data:
     """See `Trainer.fit`. A `seed` of None keeps the order. `share` is a range of fractions of the records."""
     x, y, weight = parts
     if not private.yields_batches(x):
-        return Records(survey, as_columns(survey.model, x, y, weight), size, windowed, seed, share)
+        return Records(analysis, as_columns(analysis.model, x, y, weight), size, windowed, seed, share)
     if y is not None or weight is not None:
         raise ValueError("A dataset must yield its own targets and weights, as (x, y) or (x, y, weight).")
     if share != slice(0, 1):
         raise ValueError("`validation_split` needs arrays or lists. With a dataset, pass `validation_data`.")
-    return Batches(survey, x, windowed, seed is not None)
+    return Batches(analysis, x, windowed, seed is not None)
 
 
 class Records(Data):
     """Arrays, or lists of sequences."""
 
     def __init__(
-        self, surveyor: Surveyor, columns: Any, size: int, windowed: bool, seed: int | None, share: slice
+        self, analyser: Analyser, columns: Any, size: int, windowed: bool, seed: int | None, share: slice
     ) -> None:
         self._columns, self._size, self._seed = columns, size, seed
         self._inputs, self._targets, weights = inputs, targets, _ = tuple(map(nests.flatten, columns))
@@ -118,32 +118,39 @@ class Records(Data):
             raise ValueError(f"There are too few records, {len(inputs[0])}, for this `validation_split`.")
         self.features = {index: column.features for index, column in enumerate(inputs) if column.features}
         specs, ragged = nests.each(lambda column: column.spec, columns), [c.is_ragged for c in inputs]
-        survey = surveyor(specs[0], ragged, windowed, bool(weights) or any(c.is_ragged for c in targets))
-        self._tokens = self._count_tokens(survey)
+        analysis = analyser(specs[0], ragged, windowed, bool(weights) or any(c.is_ragged for c in targets))
+        self._tokens = self._count_tokens(analysis)
         self._names = [*(column.name for column in inputs), *["its text"] * len(self._tokens)]
-        for index, least in enumerate(survey.min_steps):
+        for index, least in enumerate(analysis.min_steps):
             if (
                 least > 1
-                and (short := np.flatnonzero((steps := self._steps(Source(index, ()))) < least)).size
+                and (short := np.flatnonzero((steps := self._steps(StepSource(index, ()))) < least)).size
             ):
                 raise ValueError(
                     f"Record {short[0]} of {self._names[index]} has {steps[short[0]]} steps, and the "
                     f"model's convolutions and pooling need {least}. Remove it, or lengthen it."
                 )
         if any(ragged) or self._tokens:
-            survey = surveyor.checked(survey, specs[0], ragged, self._sample)
+            analysis = analyser.checked(analysis, specs[0], ragged, self._sample)
         ragged = ragged + [bool((counts != counts[0]).any()) for counts in self._tokens]
-        if survey.unsafe and any(ragged):
+        if analysis.unsafe and any(ragged):
             warnings.warn(
-                f"Only sequences of equal length will share a batch, as {survey.unsafe}.", stacklevel=5
+                f"Only sequences of equal length will share a batch, as {analysis.unsafe}.", stacklevel=5
             )
-        sources = survey.outputs if len(survey.outputs) == len(targets) else [None] * len(targets)
-        kinds = losses.kinds(surveyor.model, specs[1], survey.output_specs)
+        sources = analysis.outputs if len(analysis.outputs) == len(targets) else [None] * len(targets)
+        kinds = losses.kinds(analyser.model, specs[1], analysis.output_specs)
+        for target, output, kind in zip(targets, nests.flatten(analysis.output_specs), kinds, strict=False):
+            has_no_steps = output.shape[1:].is_fully_defined()
+            if target.is_ragged and has_no_steps and kind == "steps" and losses.are_stock(analyser.model):
+                raise ValueError(
+                    f"The targets differ in length, but the model gives {tuple(output.shape[1:])} for a whole "
+                    "sequence. Set return_sequences=True on its last recurrent layer, or give one target each."
+                )
         whole = [self._is_whole(*each) for each in zip(targets, sources, kinds, strict=True)]
-        self._lay_out(specs, survey, ragged, whole)
+        self._lay_out(specs, analysis, ragged, whole)
         stepped = [None if is_whole else source for is_whole, source in zip(whole, sources, strict=True)]
         follows = dict(
-            zip([*inputs, *targets], [*(survey.inputs or [None] * len(inputs)), *stepped], strict=True)
+            zip([*inputs, *targets], [*(analysis.inputs or [None] * len(inputs)), *stepped], strict=True)
         )
         if len(weights) == len(targets):
             follows |= {
@@ -152,18 +159,18 @@ class Records(Data):
         self._group(follows, [column for column, is_whole in zip(targets, whole, strict=True) if is_whole])
         self.records, self.batches = len(self._chosen), len(self.plan(None))
 
-    def _steps(self, source: Source) -> np.ndarray:
+    def _steps(self, source: StepSource) -> np.ndarray:
         text = source.input - len(self._inputs)
         return resized(
             self._inputs[source.input].shapes[:, 0] if text < 0 else self._tokens[text], source.resizes
         )
 
-    def _count_tokens(self, survey: Survey) -> list[np.ndarray]:
-        if survey.count_tokens is None:
+    def _count_tokens(self, analysis: Analysis) -> list[np.ndarray]:
+        if analysis.count_tokens is None:
             return []
         count = len(self._inputs[0])
         parts = np.array_split(np.arange(count), -(-count // _COUNTED_RECORDS))
-        found = [survey.count_tokens(*(column.take(part) for column in self._inputs)) for part in parts]
+        found = [analysis.count_tokens(*(column.take(part) for column in self._inputs)) for part in parts]
         return list(map(np.concatenate, zip(*found, strict=True)))
 
     def _sample(self) -> list[list[np.ndarray]]:
@@ -176,7 +183,7 @@ class Records(Data):
         picks = order[[len(order) // 8, len(order) // 4, len(order) // 2]]
         return [[column.take(np.array([pick]))[0, ...] for column in self._inputs] for pick in picks]
 
-    def _is_whole(self, target: Column, source: Source | None, kind: losses.Kind) -> bool:
+    def _is_whole(self, target: Column, source: StepSource | None, kind: losses.Kind) -> bool:
         if kind == "ctc":
             losses.check_labels(target, None if source is None else self._steps(source))
             return True
@@ -187,7 +194,7 @@ class Records(Data):
             return False
         return not np.array_equal(target.shapes[:, 0], self._steps(source))
 
-    def _group(self, follows: dict[Column, Source | None], whole: Sequence[Column]) -> None:
+    def _group(self, follows: dict[Column, StepSource | None], whole: Sequence[Column]) -> None:
         """Check that lengths agree, and note which sizes must be equal within a batch."""
         fixed = []
         for column in nests.flatten(self._columns):
@@ -199,11 +206,11 @@ class Records(Data):
         fixed += [counts[self._chosen, None] for counts, is_padded in texts if not is_padded]
         self._fixed = np.concatenate(fixed, axis=1)
         steps = [
-            self._steps(Source(index, ()))[self._chosen] for index, pad in enumerate(self._padded) if pad
+            self._steps(StepSource(index, ()))[self._chosen] for index, pad in enumerate(self._padded) if pad
         ]
         self._lengths = np.sum(steps, axis=0) if steps else None
 
-    def _check_steps(self, column: Column, source: Source) -> None:
+    def _check_steps(self, column: Column, source: StepSource) -> None:
         if column.spec.shape.rank < 2:
             raise ValueError(
                 f"The model returns a value for each step, but {column.name} has one for each sequence. Give "
@@ -221,7 +228,7 @@ class Records(Data):
         return [self._chosen[batch] for batch in plan_batches(self._fixed, self._lengths, self._size, random)]
 
     def one_pass(self, number: int, skip: int = 0) -> Iterator[Batch]:
-        specs = self.layout.specs
+        specs = self.batch_spec.specs
         for records in self.plan(None if self._seed is None else np.random.default_rng([self._seed, number]))[
             skip:
         ]:
@@ -238,8 +245,8 @@ class Records(Data):
 class Batches(Data):
     """A dataset, a generator, or another of Keras's sources of batches."""
 
-    def __init__(self, surveyor: Surveyor, source: Any, windowed: bool, shuffle: bool) -> None:
-        self._model, self.features, self._passes = surveyor.model, {}, 0
+    def __init__(self, analyser: Analyser, source: Any, windowed: bool, shuffle: bool) -> None:
+        self._model, self.features, self._passes = analyser.model, {}, 0
         self._adapter = private.data_adapter(source, shuffle and isinstance(source, keras.utils.PyDataset))
         self._dataset = source if isinstance(source, tf.data.Dataset) else self._adapter.get_tf_dataset()
         given = self._parts(self._dataset.element_spec)
@@ -251,17 +258,17 @@ class Batches(Data):
         ragged = [isinstance(spec, tf.RaggedTensorSpec) for spec in nests.flatten(given[0])]
         specs = nests.each(lambda spec: tf.TensorSpec([None, *spec.shape[1:]], spec.dtype), given)
         is_ragged = [isinstance(spec, tf.RaggedTensorSpec) for spec in nests.flatten(given[1])]
-        survey = surveyor(specs[0], ragged, windowed, specs[2] is not None or any(is_ragged))
-        if any(ragged) or survey.count_tokens:
-            survey = surveyor.checked(survey, specs[0], ragged, self._sample)
-        ragged = ragged + [True] * (survey.count_tokens is not None)
-        if survey.unsafe and any(ragged):
+        analysis = analyser(specs[0], ragged, windowed, specs[2] is not None or any(is_ragged))
+        if any(ragged) or analysis.count_tokens:
+            analysis = analyser.checked(analysis, specs[0], ragged, self._sample)
+        ragged = ragged + [True] * (analysis.count_tokens is not None)
+        if analysis.unsafe and any(ragged):
             raise ValueError(
-                f"Ragged batches cannot be padded, as {survey.unsafe}. Pass a list of sequences."
+                f"Ragged batches cannot be padded, as {analysis.unsafe}. Pass a list of sequences."
             )
-        kinds = losses.kinds(self._model, specs[1], survey.output_specs)
-        self._lay_out(specs, survey, ragged, [kind in ("ctc", "whole") for kind in kinds])
-        self._sources = survey.outputs if len(survey.outputs) == len(kinds) else [None] * len(kinds)
+        kinds = losses.kinds(self._model, specs[1], analysis.output_specs)
+        self._lay_out(specs, analysis, ragged, [kind in ("ctc", "whole") for kind in kinds])
+        self._sources = analysis.outputs if len(analysis.outputs) == len(kinds) else [None] * len(kinds)
         self.batches = self._adapter.num_batches
         self.is_endless = bool(self._dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
 
@@ -277,10 +284,10 @@ class Batches(Data):
     def one_pass(self, number: int, skip: int = 0) -> Iterator[Batch]:
         for _ in range(number - self._passes):  # a dataset that reshuffles itself counts its passes
             next(iter(self._dataset), None)
-        self._passes, specs = number + 1, self.layout.specs
+        self._passes, specs = number + 1, self.batch_spec.specs
         for element in itertools.islice(self._dataset, skip, None):
             inputs, targets, _ = map(nests.flatten, parts := self._parts(element))
-            for y, source, is_whole in zip(targets, self._sources, self.layout.whole, strict=True):
+            for y, source, is_whole in zip(targets, self._sources, self.batch_spec.whole, strict=True):
                 if source and source.input < len(inputs) and self._padded[source.input] and not is_whole:
                     steps = resized(_lengths(inputs[source.input]), source.resizes)
                     if (

@@ -8,17 +8,17 @@ import keras
 from keras_gated import private
 from keras_gated.training.checkpoint import Checkpoint, Progress
 from keras_gated.training.data import Batch, Data
-from keras_gated.training.step import Step
+from keras_gated.training.step import TrainStep
 
 
-class Feed(private.DataAdapter):
+class LoopData(private.DataAdapter):
     """Our data as Keras's loop reads it, and the step to run on it.
 
     Attributes:
         position: The number of the pass, and the batches taken from it.
     """
 
-    def __init__(self, data: Data, step: Step, steps: int | None) -> None:
+    def __init__(self, data: Data, step: TrainStep, steps: int | None) -> None:
         self.data, self.step, self._steps = data, step, steps
         self.position, self._is_new_epoch = (0, 0), True
         self._batches: Iterator[Batch] | None = None
@@ -27,7 +27,7 @@ class Feed(private.DataAdapter):
     def num_batches(self) -> int | None:
         return None if self._steps else self.data.batches
 
-    def get_tf_dataset(self) -> "Feed":
+    def get_tf_dataset(self) -> "LoopData":
         return self
 
     def __iter__(self) -> Iterator[Batch]:
@@ -75,7 +75,7 @@ class Hooks(keras.callbacks.CallbackList):
         done: How many of this epoch's first batches were trained before the run was resumed.
     """
 
-    feed: Feed
+    loop_data: LoopData
     store: Checkpoint | None = None
     every: int | None = None
     progress = Progress()
@@ -89,12 +89,12 @@ class Hooks(keras.callbacks.CallbackList):
                 progress.history,
                 list(range(progress.epoch)),
             )
-            self.feed.resume(progress.position, not progress.batch)
+            self.loop_data.resume(progress.position, not progress.batch)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         super().on_epoch_begin(epoch, logs)
-        if self.feed.position == (0, 0) and self.feed.data.records:  # as after `BackupAndRestore`
-            self.feed.skip_epochs(epoch)
+        if self.loop_data.position == (0, 0) and self.loop_data.data.records:  # as after `BackupAndRestore`
+            self.loop_data.skip_epochs(epoch)
         self.done, self.progress.epoch = self.progress.batch * (epoch == self.progress.epoch), epoch
         if self.store and self.done:  # a scheduler has had its turn already, and the metrics have begun
             self.store.load()
@@ -117,7 +117,7 @@ class Hooks(keras.callbacks.CallbackList):
 
     def _save(self, epoch: int, batch: int) -> None:
         self.progress = Progress(
-            epoch, batch, self.model.stop_training, self.model.history.history, self.feed.position
+            epoch, batch, self.model.stop_training, self.model.history.history, self.loop_data.position
         )
         if self.store:
             self.store.save(self.progress)
@@ -148,20 +148,20 @@ class Driver:
         progress = self._hooks.progress
         return 2**62 if progress.stopped else progress.epoch or private.restored_epoch(self._model)
 
-    def experimental_distribute_dataset(self, feed: Feed) -> Feed:
+    def experimental_distribute_dataset(self, loop_data: LoopData) -> LoopData:
         """As the strategy. Every replica is handed the whole batch."""
-        return feed
+        return loop_data
 
     def make_train_function(self) -> None:
         pass
 
     make_test_function = make_train_function
 
-    def train_function(self, feed: Feed) -> dict[str, Any]:
+    def train_function(self, loop_data: LoopData) -> dict[str, Any]:
         hooks = self._hooks
         if hooks.index < hooks.done:
-            return feed.step.logs()
-        logs, problem = feed.step(next(feed))
+            return loop_data.step.logs()
+        logs, problem = loop_data.step(next(loop_data))
         if problem and not any(isinstance(own, keras.callbacks.TerminateOnNaN) for own in hooks.callbacks):
             raise FloatingPointError(
                 f"Training stopped at batch {hooks.index + 1} of epoch {hooks.progress.epoch + 1}: the "
@@ -171,5 +171,5 @@ class Driver:
             )
         return logs | {"loss": float("nan")} if problem else logs
 
-    def test_function(self, feed: Feed) -> dict[str, Any]:
-        return feed.step(next(feed))[0]
+    def test_function(self, loop_data: LoopData) -> dict[str, Any]:
+        return loop_data.step(next(loop_data))[0]

@@ -45,10 +45,19 @@ def kinds(model: keras.Model, targets: Any, outputs: Any) -> list[Kind]:
     return found
 
 
+def are_stock(model: keras.Model) -> bool:
+    """Whether all of a model's losses are Keras's own."""
+    return all(_is_stock(loss) for _, loss, _ in private.compiled_losses(model))
+
+
+def _is_stock(loss: Any) -> bool:
+    return getattr(loss, "fn", type(loss)).__module__.startswith("keras.")
+
+
 def _kind(loss: Any, y: tf.Tensor, output: tf.Tensor) -> Kind:
     if is_ctc(loss):
         return "ctc"
-    is_stock = getattr(loss, "fn", type(loss)).__module__.startswith("keras.")
+    is_stock = _is_stock(loss)
     if output.shape.rank < 3 or output.shape[1] is not None:
         return (
             "whole"

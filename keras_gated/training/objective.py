@@ -17,10 +17,10 @@ from keras_gated.padding.padded import PaddedCall
 from keras_gated.padding.stand_ins import stateless
 from keras_gated.tensors import Tensors, dimensions
 from keras_gated.training import losses
-from keras_gated.training.data import Batch, Layout
+from keras_gated.training.data import Batch, BatchSpec
 
 
-class Window(NamedTuple):
+class Truncation(NamedTuple):
     """The steps of a batch to run, and the state that they start from."""
 
     start: tf.Tensor
@@ -87,21 +87,21 @@ class Scored(NamedTuple):
 def call_model(
     model: keras.Model,
     batch: Batch,
-    layout: Layout,
-    window: Window | None,
+    batch_spec: BatchSpec,
+    window: Truncation | None,
     training: bool,
     afresh: bool = False,
 ) -> tuple[PaddedCall, Any, Any]:
     """Call the model on a batch, or on one window of it. Return the call, its inputs and its outputs."""
     inputs, clocks = tf.nest.flatten(batch.x), []
-    for index, (is_time, lengths) in enumerate(zip(layout.timed, batch.lengths, strict=True)):
+    for index, (is_time, lengths) in enumerate(zip(batch_spec.timed, batch.lengths, strict=True)):
         if is_time and window is not None:
             lengths = None if lengths is None else tf.clip_by_value(lengths - window.start, 0, window.size)
             inputs[index] = inputs[index][:, window.start : window.start + window.size]
         clocks.append(Clock(lengths) if is_time else None)
     x = tf.nest.pack_sequence_as(batch.x, inputs)
     # Batches of whole sequences have nothing to do with one another, whatever a layer's `stateful` says.
-    afresh = afresh or window is not None or layout.is_ragged
+    afresh = afresh or window is not None or batch_spec.is_ragged
     call = PaddedCall(model, None if window is None else Carry(window.carried), *[stateless] * afresh)
     return call, x, call(x, clocks, training)
 
@@ -109,12 +109,12 @@ def call_model(
 def run(
     model: keras.Model,
     batch: Batch,
-    layout: Layout,
-    window: Window | None,
+    batch_spec: BatchSpec,
+    window: Truncation | None,
     training: bool,
     class_weight: Mapping[int, float] | None,
 ) -> Scored:
-    call, x, y_pred = call_model(model, batch, layout, window, training)
+    call, x, y_pred = call_model(model, batch, batch_spec, window, training)
     carried, size = call.carry.values if call.carry else [], tf.shape(nests.flatten(x)[0])[0]
     if class_weight:
         batch = batch._replace(weight=_by_class(class_weight, batch.y, y_pred))
@@ -128,7 +128,7 @@ def run(
     pairs, counts = [], []
     for index, (output, target, weight) in enumerate(zip(outputs, targets, weights, strict=True)):
         clock, mask = call.clock_of(output), step_mask(call.mask_of(output))
-        if layout.whole[index] or id(output) in with_ctc:
+        if batch_spec.whole[index] or id(output) in with_ctc:
             if window is not None:
                 raise ValueError(
                     "A loss over whole sequences cannot be cut into windows. Train without `window`."
@@ -145,7 +145,7 @@ def run(
         if stepwise and keep is not None and weight is not None and weight.shape.rank == 1:
             weight = _for_each_step(weight, output)
         if window is not None and not stepwise:  # a sequence is scored in the window where it ends
-            inputs = zip(nests.flatten(batch.x), batch.lengths, layout.timed, strict=True)
+            inputs = zip(nests.flatten(batch.x), batch.lengths, batch_spec.timed, strict=True)
             ends = [rows.lengths_of(Clock(lengths), x) for x, lengths, is_time in inputs if is_time]
             remaining = tf.reduce_max(ends, axis=0) - window.start
             keep = (remaining > 0) & (remaining <= window.size)

@@ -8,16 +8,16 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gated import nests
-from keras_gated.training.data import Batch, Layout
+from keras_gated.training.data import Batch, BatchSpec
 from keras_gated.training.objective import call_model
 
 
-def compile_prediction(model: keras.Model, layout: Layout) -> Callable[[Batch], list[Any]]:
+def compile_prediction(model: keras.Model, batch_spec: BatchSpec) -> Callable[[Batch], list[Any]]:
     """A function from a batch to its rows' results, each without its padding."""
-    form = layout.specs._replace(y=None, weight=None, target_lengths=())
+    form = batch_spec.specs._replace(y=None, weight=None, target_lengths=())
 
     def run(*flat: tf.Tensor) -> Any:
-        call, _, outputs = call_model(model, nests.pack(form, flat), layout, None, False, afresh=True)
+        call, _, outputs = call_model(model, nests.pack(form, flat), batch_spec, None, False, afresh=True)
         clocks = map(call.clock_of, keras.tree.flatten(outputs))
         widened = nests.each(
             lambda y: tf.cast(y, tf.float32) if y.dtype.is_floating and y.dtype.size < 4 else y, outputs

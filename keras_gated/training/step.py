@@ -9,8 +9,8 @@ import tensorflow as tf
 from keras_gated import nests, private
 from keras_gated.tensors import Tensors
 from keras_gated.training import objective
-from keras_gated.training.data import Batch, Layout
-from keras_gated.training.objective import Scored, Window
+from keras_gated.training.data import Batch, BatchSpec
+from keras_gated.training.objective import Scored, Truncation
 from keras_gated.training.scoring import Scoring
 
 
@@ -21,7 +21,7 @@ class Means(NamedTuple):
     added: keras.Metric
 
 
-class Step:
+class TrainStep:
     """A step for one model and one layout of data.
 
     Every replica is handed the whole batch and takes its own rows, so the result is that of one process.
@@ -38,17 +38,17 @@ class Step:
     def __init__(
         self,
         model: keras.Model,
-        layout: Layout,
+        batch_spec: BatchSpec,
         means: Means,
         window: int | None,
         training: bool,
         class_weight: Mapping[int, float] | None,
     ) -> None:
-        self.model, self.layout, self.window = model, layout, window
+        self.model, self.batch_spec, self.window = model, batch_spec, window
         self.strategy, self.norm = model.distribute_strategy, means.norm if training else None
         self._class_weight = class_weight
-        self._scoring = Scoring(model, means.added, layout.is_ragged or window is not None)
-        self._form = (layout.specs, tf.TensorSpec((), tf.int32), layout.carried)
+        self._scoring = Scoring(model, means.added, batch_spec.is_ragged or window is not None)
+        self._form = (batch_spec.specs, tf.TensorSpec((), tf.int32), batch_spec.carried)
         specs = nests.flatten(self._form)
         with self.strategy.scope():
             if self.strategy.num_replicas_in_sync > 1:  # metrics cannot make their variables inside a replica
@@ -62,10 +62,11 @@ class Step:
         tensors = [tf.convert_to_tensor(x) for x in nests.flatten(batch)]
         rows = tensors[0].shape[0]
         carried = [
-            tf.zeros([rows, *(n or 1 for n in spec.shape[1:])], spec.dtype) for spec in self.layout.carried
+            tf.zeros([rows, *(n or 1 for n in spec.shape[1:])], spec.dtype)
+            for spec in self.batch_spec.carried
         ]
         steps = max(
-            (x.shape[1] for x, timed in zip(tensors, self.layout.timed, strict=False) if timed), default=1
+            (x.shape[1] for x, timed in zip(tensors, self.batch_spec.timed, strict=False) if timed), default=1
         )
         for start in range(0, steps, self.window or steps):
             logs, finite, carried = self._run(*tensors, tf.constant(start), *carried)
@@ -82,9 +83,9 @@ class Step:
         return self._scoring.logs() | ({} if self.norm is None else {self.norm.name: self.norm.result()})
 
     def _score(self, batch: Batch, start: tf.Tensor, carried: Tensors) -> Scored:
-        window = Window(start, self.window, carried) if self.window else None
+        window = Truncation(start, self.window, carried) if self.window else None
         return objective.run(
-            self.model, batch, self.layout, window, self.norm is not None, self._class_weight
+            self.model, batch, self.batch_spec, window, self.norm is not None, self._class_weight
         )
 
     def _build_metrics(self, *flat: tf.Tensor) -> None:

@@ -9,12 +9,12 @@ from typing import Any
 import keras
 
 from keras_gated import arguments, feature_names
+from keras_gated.training.analysis import Analyser
 from keras_gated.training.checkpoint import Checkpoint
 from keras_gated.training.data import Data, Records, load
-from keras_gated.training.keras_loop import Driver, Feed, Hooks
+from keras_gated.training.keras_loop import Driver, Hooks, LoopData
 from keras_gated.training.prediction import compile_prediction
-from keras_gated.training.step import Means, Step
-from keras_gated.training.survey import Surveyor
+from keras_gated.training.step import Means, TrainStep
 
 _ALL = slice(0, 1)
 
@@ -46,7 +46,7 @@ class Trainer:
             self._means = Means(
                 keras.metrics.Mean(name="gradient_norm"), keras.metrics.Mean(name="added_loss")
             )
-        self._survey = Surveyor(model)
+        self._analyse = Analyser(model)
         self._steps: dict[str, Any] = {}
 
     def fit(
@@ -101,12 +101,12 @@ class Trainer:
         split = 1 - arguments.rate("validation_split", validation_split or 0) * (validation_data is None)
         parts, size = (x, y, sample_weight), 32 if batch_size is None else batch_size
         data = self._load(parts, size, window, seed if shuffle else None, slice(0, split))
-        if class_weight and data.layout.specs.weight is not None:
+        if class_weight and data.batch_spec.specs.weight is not None:
             raise ValueError("Give `class_weight` or sample weights, not both.")
         if data.is_endless and steps_per_epoch is None:
             raise ValueError("The dataset never ends. Pass `steps_per_epoch`.")
         classes = {int(own): weight for own, weight in class_weight.items()} if class_weight else None
-        feed, held_out = Feed(data, self._step(data, window, True, classes), steps_per_epoch), None
+        loop_data, held_out = LoopData(data, self._step(data, window, True, classes), steps_per_epoch), None
         feature_names.remember(self.model, data.features)
         if validation_data is not None or split < 1:
             parts = parts if split < 1 else keras.utils.unpack_x_y_sample_weight(validation_data)
@@ -118,7 +118,7 @@ class Trainer:
         callbacks = keras.tree.flatten(getattr(callbacks, "callbacks", callbacks) or [])
         steps = steps_per_epoch or data.batches
         hooks = Hooks(callbacks, True, verbose != 0, self.model, verbose=verbose, epochs=epochs, steps=steps)
-        hooks.feed, hooks.every = feed, checkpoint_every
+        hooks.loop_data, hooks.every = loop_data, checkpoint_every
         if checkpoint is not None:
             settings = {
                 "records": data.records,
@@ -132,7 +132,7 @@ class Trainer:
                 Path(checkpoint), self.model, self._means, callbacks, settings, endless_steps
             )
         return Driver(self.model, self._reset_metrics, hooks).fit(
-            feed,
+            loop_data,
             epochs=epochs,
             callbacks=hooks,
             validation_data=held_out,
@@ -156,12 +156,12 @@ class Trainer:
         window: int | None = None,
     ) -> Any:
         """Return the loss and the metrics by name. The arguments are as in `fit` and in Keras."""
-        feed = self._held_out(
+        loop_data = self._held_out(
             (x, y, sample_weight), 32 if batch_size is None else batch_size, window, steps, _ALL
         )
-        hooks = self._callbacks(callbacks, verbose, steps or feed.data.batches)
+        hooks = self._callbacks(callbacks, verbose, steps or loop_data.data.batches)
         return Driver(self.model, self._reset_metrics).evaluate(
-            feed, steps=steps, callbacks=hooks, return_dict=return_dict
+            loop_data, steps=steps, callbacks=hooks, return_dict=return_dict
         )
 
     def predict(
@@ -181,10 +181,10 @@ class Trainer:
         data = self._load((x, None, None), size, None, None, _ALL)
         if data.is_endless and steps is None:
             raise ValueError("The dataset never ends. Pass `steps`.")
-        if (key := repr(data.layout)) not in self._steps:
-            self._steps[key] = compile_prediction(self.model, data.layout)
+        if (key := repr(data.batch_spec)) not in self._steps:
+            self._steps[key] = compile_prediction(self.model, data.batch_spec)
         hooks, results = self._callbacks(callbacks, verbose, steps or data.batches), []
-        is_cut = steps is not None and not (isinstance(data, Records) and data.layout.is_ragged)
+        is_cut = steps is not None and not (isinstance(data, Records) and data.batch_spec.is_ragged)
         self.model.stop_predicting = False
         hooks.on_predict_begin()
         for index, batch in enumerate(itertools.islice(data.one_pass(0), steps if is_cut else None)):
@@ -218,7 +218,7 @@ class Trainer:
         arguments.count("window", 1 if window is None else window)
         with self.model.distribute_strategy.scope():
             return load(
-                self._survey,
+                self._analyse,
                 parts,
                 arguments.count("batch_size", batch_size),
                 window is not None,
@@ -226,22 +226,24 @@ class Trainer:
                 share,
             )
 
-    def _held_out(self, parts: Any, size: int, window: int | None, steps: int | None, share: slice) -> Feed:
+    def _held_out(
+        self, parts: Any, size: int, window: int | None, steps: int | None, share: slice
+    ) -> LoopData:
         self._refuse("test_step")
         data = self._load(parts, size, window, None, share)
         if data.is_endless and steps is None:
             raise ValueError(
                 "The dataset to evaluate on never ends. Use `dataset.take(n)`, or give its steps."
             )
-        return Feed(data, self._step(data, window, False, None), steps)
+        return LoopData(data, self._step(data, window, False, None), steps)
 
-    def _step(self, data: Data, window: int | None, training: bool, class_weight: Any) -> Step:
+    def _step(self, data: Data, window: int | None, training: bool, class_weight: Any) -> TrainStep:
         model = self.model
         # A step holds on to these, so their ids are not reused. `compile` makes a new first metric.
         made_of = list(map(id, (model.optimizer, model.metrics[0], *model.trainable_weights)))
-        if (key := repr((data.layout, window, training, class_weight, made_of))) not in self._steps:
+        if (key := repr((data.batch_spec, window, training, class_weight, made_of))) not in self._steps:
             self._steps[key] = (
-                Step(model, data.layout, self._means, window, training, class_weight),
+                TrainStep(model, data.batch_spec, self._means, window, training, class_weight),
                 model.optimizer,
             )
         return self._steps[key][0]

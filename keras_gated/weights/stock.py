@@ -7,17 +7,14 @@ from keras import layers
 from keras_gated.cells.gru import GRUCell
 from keras_gated.cells.lstm import LSTMCell
 from keras_gated.cells.simple import SimpleRNNCell
-from keras_gated.layers import named
 from keras_gated.layers.bidirectional import Bidirectional
+from keras_gated.layers.conv_lstm import ConvLSTM1D, ConvLSTM2D, ConvLSTM3D
+from keras_gated.layers.dense import GRU, LSTM, SimpleRNN
 from keras_gated.layers.rnn import RNN
 
-_NAMES = ("SimpleRNN", "LSTM", "GRU", "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D")
-TWINS: dict[type, Any] = {getattr(layers, name): getattr(named, name) for name in _NAMES} | {
-    layers.SimpleRNNCell: SimpleRNNCell,
-    layers.LSTMCell: LSTMCell,
-    layers.GRUCell: GRUCell,
-    layers.RNN: RNN,
-    layers.Bidirectional: Bidirectional,
+_LAYERS = SimpleRNN, LSTM, GRU, ConvLSTM1D, ConvLSTM2D, ConvLSTM3D, RNN, Bidirectional
+TWINS: dict[type, Any] = {
+    getattr(layers, ours.__name__): ours for ours in (*_LAYERS, SimpleRNNCell, LSTMCell, GRUCell)
 }
 
 

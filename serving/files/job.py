@@ -13,7 +13,7 @@ from tqdm import tqdm
 from serving.atomic import replacing
 from serving.errors import ServingError
 from serving.files import job_folder, runners, shards
-from serving.files.books import Books
+from serving.files.accounts import Accounts
 from serving.files.job_folder import JobFolder
 from serving.files.labels import spell
 from serving.files.readers import open_source
@@ -98,31 +98,31 @@ def predict_file(
             opened = open_source(source, inputs, options or ReadOptions(), folder.scratch)
             stack.enter_context(closing(opened.records))  # type: ignore[type-var]
             features = {tensor.name: names for tensor, names in zip(inputs, opened.features, strict=False)}
-            report, books = JobReport(features, notes=opened.notes), Books(opened, outputs)
+            report, accounts = JobReport(features, notes=opened.notes), Accounts(opened, outputs)
             runner = stack.enter_context(
                 runners.cluster(engine.model, task, scheduler) if scheduler else runners.local(engine, task)
             )
-            write = stack.enter_context(writer(drafts[0], books.schema, outputs))
+            write = stack.enter_context(writer(drafts[0], accounts.schema, outputs))
             reject = rejects_writer and stack.enter_context(
-                rejects_writer(drafts[1], books.rejects_schema, ())
+                rejects_writer(drafts[1], accounts.rejects_schema, ())
             )
             bar = stack.enter_context(tqdm(total=opened.total, unit=" records", disable=not progress))
-            pending = shards.cut(engine, task, books.read(), shard_size, strict=reject is None)
+            pending = shards.cut(engine, task, accounts.read(), shard_size, strict=reject is None)
             for shard in _finish(pending, runner, folder, engine.model.fingerprint, task, report):
-                table = books.results(shard.records)
+                table = accounts.results(shard.records)
                 if shard.is_new:
-                    folder.save(shard.digest, shard.fed, table.drop_columns(books.keys))
+                    folder.save(shard.digest, shard.fed, table.drop_columns(accounts.keys))
                 if bad := [record for record in shard.records if record.fault]:
                     if reject is None:
                         raise _refusal(bad[0])
-                    reject(books.rejects(bad))
+                    reject(accounts.rejects(bad))
                 if table.num_rows:
                     write(table)
                 bar.update(len(shard.records))
         if _stamps(source) != stamps:
             raise ServingError(f"{source} changed while it was being read. Run the command again.")
-        books.check(source)
-        report.written, report.rejected = books.written, books.rejected
+        accounts.check(source)
+        report.written, report.rejected = accounts.written, accounts.rejected
         _publish(drafts, targets)
     return report
 
@@ -136,12 +136,12 @@ def _finish(
     report: JobReport,
 ) -> Iterator[Shard]:
     """Yield each shard in order, once its records have their outputs, saved or new, or their faults."""
-    begun: deque[tuple[Shard, Callable[[], object]]] = deque()
+    started: deque[tuple[Shard, Callable[[], object]]] = deque()
     unused = set(folder.inherited)
 
     def drain(keep: int) -> Iterator[Shard]:
-        while len(begun) > keep:
-            shard, wait = begun.popleft()
+        while len(started) > keep:
+            shard, wait = started.popleft()
             wait()
             yield shard
 
@@ -152,7 +152,7 @@ def _finish(
         report.resumed += restored
         todo = [record for record in shard.fed if not record.outputs] if restored else shard.fed
         shard.is_new = bool(todo)
-        begun.append((shard, runner.start(todo) if todo else lambda: None))
+        started.append((shard, runner.start(todo) if todo else lambda: None))
         yield from drain(runner.depth())
     yield from drain(0)
     report.outdated = len(unused)

@@ -152,7 +152,7 @@ def _could_be_id(name: str, cells: pa.Array) -> bool:
     return repeats and bool(pc.all(is_word).as_py())
 
 
-def _feed(tensor: Tensor, columns: Sequence[str], table: Table) -> sequences.Feed:
+def _feed(tensor: Tensor, columns: Sequence[str], table: Table) -> sequences.InputColumns:
     """Work out what one row gives an input."""
     kinds = [table.schema.field(name).type for name in columns]
     rank = max(map(nested.depth, kinds)) + (len(columns) > 1)
@@ -179,14 +179,14 @@ def _feed(tensor: Tensor, columns: Sequence[str], table: Table) -> sequences.Fee
         )
     blank = np.zeros((1, *(size or 1 for size in cell), len(columns)), dtype)
     row = with_unit_axis(tensor, blank if len(columns) > 1 else blank[..., 0], len(shape) + 1)
-    return sequences.Feed(tensor, columns, has_steps, blank.shape[1:-1], row.shape[1:], blank.dtype)
+    return sequences.InputColumns(tensor, columns, has_steps, blank.shape[1:-1], row.shape[1:], blank.dtype)
 
 
 def _convert(
     rows: Rows,
     id_name: str | None,
     time_name: str,
-    feeds: Sequence[sequences.Feed],
+    feeds: Sequence[sequences.InputColumns],
     readings: Sequence[Reading],
     mark: str,
 ) -> pa.RecordBatch:

@@ -12,12 +12,12 @@ import pyarrow as pa
 from serving.files import labels, windows
 from serving.files.source import ReadOptions
 from serving.files.times import Reading, disagreement
-from serving.files.windows import Fault, Steps
+from serving.files.windows import Fault, StepRun
 from serving.runtime.records import Record
 from serving.signature import Tensor
 
 
-class Feed(NamedTuple):
+class InputColumns(NamedTuple):
     """How columns feed one of the model's inputs.
 
     Attributes:
@@ -50,7 +50,7 @@ class Gatherer:
     of text has a column for each of its own (`input_0_0`, ...).
     """
 
-    feeds: Sequence[Feed]
+    feeds: Sequence[InputColumns]
     readings: Sequence[Reading]
     id_type: pa.DataType
     time_type: pa.DataType
@@ -72,7 +72,7 @@ class Gatherer:
 
     def _runs(
         self, batch: pa.RecordBatch, first: int, stop: int, with_times: bool
-    ) -> Iterator[tuple[Any, Steps]]:
+    ) -> Iterator[tuple[Any, StepRun]]:
         """Yield the rows from `first` to `stop`, cut where the id changes, each with its sequence and id."""
         sequences, rows = batch["sequence"].to_numpy(), batch["row"].to_numpy()
         values = [_values(batch, f"input_{index}", feed) for index, feed in enumerate(self.feeds)]
@@ -87,7 +87,7 @@ class Gatherer:
             zip(sequences[starts].tolist(), ids, strict=True), pairwise(bounds), pairwise(firsts), strict=True
         ):
             own = [faults[step]._replace(step=step - a) for step in faulty[i:j]] if i < j else []
-            yield key, Steps([block[a:b] for block in values], rows[a:b], times[a:b], own)
+            yield key, StepRun([block[a:b] for block in values], rows[a:b], times[a:b], own)
 
     def _labels(self, batch: pa.RecordBatch) -> pa.Array:
         return labels.from_storage(batch["label"], self.time_type)
@@ -141,7 +141,7 @@ class Gatherer:
         return faults
 
 
-def _values(batch: pa.RecordBatch, name: str, feed: Feed) -> np.ndarray:
+def _values(batch: pa.RecordBatch, name: str, feed: InputColumns) -> np.ndarray:
     if feed.tensor.is_text:
         texts = [batch[f"{name}_{position}"].to_numpy(False) for position in range(len(feed.columns))]
         return np.stack(texts, -1).reshape(len(batch), *feed.shape)

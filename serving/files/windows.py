@@ -23,7 +23,7 @@ class Fault(NamedTuple):
     spoils_all: bool = False
 
 
-class Steps(NamedTuple):
+class StepRun(NamedTuple):
     """Consecutive steps of one sequence: each input's values, and the steps' rows, times and faults."""
 
     arrays: Arrays
@@ -32,7 +32,7 @@ class Steps(NamedTuple):
     faults: Sequence[Fault]
 
 
-def whole(key: Any, parts: Iterable[Steps], timed: Sequence[bool], place: Callable[[int], str]) -> Record:
+def whole(key: Any, parts: Iterable[StepRun], timed: Sequence[bool], place: Callable[[int], str]) -> Record:
     """One record of all the steps. An input that is not `timed` takes its value at the first."""
     steps, *later = parts
     steps = _joined([steps, *later]) if later else steps
@@ -46,7 +46,11 @@ def whole(key: Any, parts: Iterable[Steps], timed: Sequence[bool], place: Callab
 
 
 def slide(
-    key: Any, parts: Iterable[Steps], timed: Sequence[bool], place: Callable[[int], str], options: ReadOptions
+    key: Any,
+    parts: Iterable[StepRun],
+    timed: Sequence[bool],
+    place: Callable[[int], str],
+    options: ReadOptions,
 ) -> Iterator[Record]:
     """A record for each window, from the sequence's start. A bad step spoils only the windows that hold it.
 
@@ -116,7 +120,7 @@ def of_records(source: Source, inputs: Sequence[Tensor], options: ReadOptions) -
                 continue
             (length,) = lengths
             arrays = [a if has_steps else np.broadcast_to(a, (length, *a.shape)) for a, has_steps in pairs]
-            steps = Steps(arrays, np.arange(length), range(length), ())
+            steps = StepRun(arrays, np.arange(length), range(length), ())
             for window in slide(record.id, [steps], timed, partial(_step_place, record.place), options):
                 window.rows = min(window.rows, record.rows)
                 yield window
@@ -128,14 +132,14 @@ def _step_place(place: str, step: int) -> str:
     return f"{place}, step {step}"
 
 
-def _after(steps: Steps, start: int) -> Steps:
+def _after(steps: StepRun, start: int) -> StepRun:
     faults = [fault._replace(step=fault.step - start) for fault in steps.faults if fault.step >= start]
-    return Steps([array[start:] for array in steps.arrays], steps.rows[start:], steps.times[start:], faults)
+    return StepRun([array[start:] for array in steps.arrays], steps.rows[start:], steps.times[start:], faults)
 
 
-def _joined(parts: Sequence[Steps]) -> Steps:
+def _joined(parts: Sequence[StepRun]) -> StepRun:
     starts = np.cumsum([0, *(len(part.rows) for part in parts)]).tolist()
-    return Steps(
+    return StepRun(
         [np.concatenate(arrays) for arrays in zip(*(part.arrays for part in parts), strict=True)],
         np.concatenate([part.rows for part in parts]),
         [time for part in parts for time in part.times],

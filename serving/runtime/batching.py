@@ -70,8 +70,8 @@ def pad(arrays: Arrays) -> tuple[np.ndarray, list[int] | None]:
     longest, step = max(*lengths, 1), arrays[0].shape[1:]
     if min(lengths) == longest:
         return np.array(arrays), None
-    zeros, parts = np.zeros((longest - min(lengths), *step), arrays[0].dtype), []
-    gaps = {length: [zeros[: longest - length]] for length in set(lengths)} | {longest: []}
+    zeros, parts = np.zeros((longest - min(lengths), *step), arrays[0].dtype), list[np.ndarray]()
+    gaps = {length: [zeros[: longest - length]] * (length < longest) for length in set(lengths)}
     for array, length in zip(arrays, lengths, strict=True):  # one copy of many is quicker than many of one
         parts += (array, *gaps[length])
     return np.concatenate(parts).reshape(len(arrays), longest, *step), lengths

@@ -9,9 +9,9 @@ import numpy as np
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 from serving.errors import ModelError, RecordError, ServingError, SessionError
-from serving.runtime import batching, carry
-from serving.runtime.carry import Carry
+from serving.runtime import batching, packing
 from serving.runtime.model import Model
+from serving.runtime.packing import PackedState
 from serving.runtime.records import (
     Arrays,
     Record,
@@ -41,7 +41,7 @@ class Engine:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.signature = signature = model.signature
-        self.initial = carry.initial(signature.states)
+        self.initial = packing.initial(signature.states)
         self._outputs = [tensor.name for tensor in signature.outputs]
         self._counts = list(dict.fromkeys(tensor.counts for tensor in signature.outputs if tensor.counts))
         self._fetched = self._outputs + self._counts
@@ -49,9 +49,9 @@ class Engine:
         self._states = [state.name for state in signature.states]
         self._encoder = None
         if any(tensor.is_text for tensor in signature.inputs):
-            from serving.runtime.text import Encoder
+            from serving.runtime.text import TextEncoder
 
-            self._encoder = Encoder(signature.inputs)
+            self._encoder = TextEncoder(signature.inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, (self.model,)
@@ -99,7 +99,7 @@ class Engine:
             raise ServingError(f"Say with `output=` which of {self._outputs} is meant.")
         return fitting[0]
 
-    def run_one(self, arrays: Arrays, state: Carry | None = None) -> tuple[Arrays, Carry]:
+    def run_one(self, arrays: Arrays, state: PackedState | None = None) -> tuple[Arrays, PackedState]:
         """Run checked arrays with no planning or padding. Return the outputs and, given a state, the next."""
         if self.signature.flush or (self._encoder and not all(array.size for array in arrays)):
             return self.run_alone(Record(arrays, state=state))
@@ -112,14 +112,16 @@ class Engine:
             return self.run_alone(Record(arrays, state=state))
         return [block[0, ...] for block in blocks], states[0] if states else self.initial
 
-    def run_alone(self, record: Record) -> tuple[Arrays, Carry]:
+    def run_alone(self, record: Record) -> tuple[Arrays, PackedState]:
         """Like `run_one`, for any checked record."""
         self.run([record], checked=True)
         if record.fault:
             raise RecordError(record.fault) from None
         return record.outputs, record.state or self.initial
 
-    def run_block(self, block: Any, states: Sequence[Carry] = ()) -> tuple[list[Any], list[Carry]] | None:
+    def run_block(
+        self, block: Any, states: Sequence[PackedState] = ()
+    ) -> tuple[list[Any], list[PackedState]] | None:
         """Run a batch array for a model's one input, whose rows need no sorting or padding.
 
         Return each row's result and, given states, its next one. Return None if `block` is anything else
@@ -255,8 +257,8 @@ class Engine:
             feeds[self.signature.flush] = np.array([r.is_last or not r.state for r in batch], np.int32)
         return feeds, ragged
 
-    def _state_feeds(self, states: Sequence[Carry]) -> dict[str, np.ndarray]:
-        return dict(zip(self._states, carry.unpack(states), strict=True)) if self._states else {}
+    def _state_feeds(self, states: Sequence[PackedState]) -> dict[str, np.ndarray]:
+        return dict(zip(self._states, packing.unpack(states), strict=True)) if self._states else {}
 
     def _check(self, record: Record) -> bool:
         try:
@@ -288,11 +290,11 @@ class Engine:
 
     def _call(
         self, session: Any, feeds: dict[str, np.ndarray], carried: bool
-    ) -> tuple[list[np.ndarray], list[Carry]]:
+    ) -> tuple[list[np.ndarray], list[PackedState]]:
         if not carried:
             return self._fetch(session, self._fetched, feeds), []
         blocks = self._fetch(session, self._fetched_and_states, feeds)
-        return blocks[: len(self._fetched)], carry.pack(blocks[len(self._fetched) :])
+        return blocks[: len(self._fetched)], packing.pack(blocks[len(self._fetched) :])
 
     def _fetch(self, session: Any, names: list[str], feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
         try:

@@ -39,6 +39,11 @@ class Model:
         is_shared: bool = False,
     ) -> None:
         check_count("threads", 1 if threads is None else threads)
+        if not isinstance(path, str | os.PathLike):
+            raise ModelError(
+                f"Expected the path of an export, not a {type(path).__name__}. Write one with "
+                '`kg.export_onnx(model, "model.onnx")`.'
+            )
         self.path, self.providers = Path(path), session.check_providers(providers)
         self.threads, self._asked_threads = threads or usable_cores(), threads
         self._is_shared = is_shared

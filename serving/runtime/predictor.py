@@ -14,7 +14,7 @@ from serving.runtime.generation import Forecast, Generate
 from serving.runtime.model import Model
 from serving.runtime.records import raise_first_fault
 from serving.runtime.session import Providers
-from serving.runtime.streams import Stream, carry_from, push_many
+from serving.runtime.streams import Stream, packed_state, push_many
 from serving.runtime.tasks import DecodeCtc, Task
 
 
@@ -180,7 +180,7 @@ class Predictor:
         for index, record in enumerate(records):
             record.position, record.state = (
                 index,
-                None if states is None else carry_from(engine, states[index]),
+                None if states is None else packed_state(engine, states[index]),
             )
         task.run(engine, records)
         raise_first_fault(records)

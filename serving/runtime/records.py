@@ -8,7 +8,7 @@ import numpy as np
 
 from serving.errors import RecordError, ServingError
 from serving.runtime import dataframes
-from serving.runtime.carry import Carry
+from serving.runtime.packing import PackedState
 from serving.signature import TEXT, Tensor
 
 Arrays = Sequence[np.ndarray]
@@ -44,7 +44,7 @@ class Record:
     fault: str | None = None
     rows: int = 1
     end: Any = None
-    state: Carry | None = None
+    state: PackedState | None = None
     outputs: Arrays = ()
     is_last: bool = False
     last_class: int | None = None

@@ -29,6 +29,11 @@ _INT32_VECTOR = bytes.fromhex("0a06 0806 1202 0a00")
 @contextmanager
 def loading(path: str | os.PathLike[str]) -> Iterator[None]:
     """Turn whatever is wrong with a file into a ModelError that names it."""
+    if (Path(path) / "saved_model.pb").exists() or Path(path).suffix == ".tflite":
+        raise ModelError(
+            f"{path} is for TensorFlow or LiteRT, and `serving` runs ONNX. Make that with "
+            "`keras-gated export model.keras -o model.onnx`."
+        )
     try:
         yield
     except OSError as error:

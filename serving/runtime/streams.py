@@ -11,10 +11,10 @@ import numpy as np
 
 from serving.atomic import replacing
 from serving.errors import RecordError, ServingError, newer_format
-from serving.runtime import carry
-from serving.runtime.carry import Carry
+from serving.runtime import packing
 from serving.runtime.decoding import ctc
 from serving.runtime.engine import Engine
+from serving.runtime.packing import PackedState
 from serving.runtime.records import Record, check_array
 from serving.signature import Tensor
 
@@ -27,8 +27,8 @@ class Stream:
     However a sequence is cut into chunks, the pushes give the result of the whole sequence.
     """
 
-    __slots__ = ("_carry", "_engine", "_last_class")
-    _carry: Carry
+    __slots__ = ("_engine", "_last_class", "_packed")
+    _packed: PackedState
     _last_class: int | None  # for `decode_ctc`
 
     def __init__(self, engine: Engine) -> None:
@@ -44,7 +44,7 @@ class Stream:
         A push that fails leaves the state as it was.
         """
         engine = self._engine
-        outputs, self._carry = engine.run_one(engine.arrays(chunk), self._carry)
+        outputs, self._packed = engine.run_one(engine.arrays(chunk), self._packed)
         return engine.result(outputs)
 
     def flush(self, chunk: Any = None) -> Any:
@@ -62,7 +62,7 @@ class Stream:
         blank, index = ctc.check_blank(tensor, blank), engine.signature.outputs.index(tensor)
         if flush:
             return ctc.greedy(self._finish(chunk)[index], blank, before)[0]
-        outputs, self._carry = engine.run_one(engine.arrays(chunk), self._carry)
+        outputs, self._packed = engine.run_one(engine.arrays(chunk), self._packed)
         labels, self._last_class = ctc.greedy(outputs[index], blank, before)
         return labels
 
@@ -77,18 +77,18 @@ class Stream:
             raise ServingError("This model has inputs that a flush cannot make up. Give it the last chunk.")
         else:
             arrays = list(map(_no_steps, signature.feeds))
-        outputs, _ = self._engine.run_alone(Record(arrays, state=self._carry, is_last=True))
+        outputs, _ = self._engine.run_alone(Record(arrays, state=self._packed, is_last=True))
         self.reset()
         return outputs
 
     def reset(self) -> None:
         """Go back to the start of a sequence."""
-        self._carry, self._last_class = self._engine.initial, None
+        self._packed, self._last_class = self._engine.initial, None
 
     def copy(self) -> "Stream":
         """Return a stream that goes its own way from this point."""
         twin = Stream(self._engine)
-        twin._carry, twin._last_class = self._carry, self._last_class
+        twin._packed, twin._last_class = self._packed, self._last_class
         return twin
 
     @property
@@ -98,12 +98,12 @@ class Stream:
         Assign such a dict, or a list of arrays in the same order, to set it. The flag that tells a model
         with a learned initial state that it has started may be left out, and is then set.
         """
-        blocks = carry.unpack([self._carry])
+        blocks = packing.unpack([self._packed])
         return {s.name: b[0, ...].copy() for s, b in zip(self._engine.signature.states, blocks, strict=True)}
 
     @state.setter
     def state(self, values: Mapping[str, Any] | Sequence[Any] | np.ndarray) -> None:
-        self._carry, self._last_class = carry_from(self._engine, values), None
+        self._packed, self._last_class = packed_state(self._engine, values), None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state to a file in .npz format, whole or not at all."""
@@ -144,11 +144,11 @@ def push_many(engine: Engine, streams: Sequence[Stream], chunks: Any) -> list[An
     if type(block) is list and set(map(type, chunks)) == {np.ndarray}:
         with suppress(ValueError):  # chunks of one shape run quicker as a block
             block = np.array(chunks)
-    results, states = engine.run_block(block, [s._carry for s in streams]) or _push_each(
+    results, states = engine.run_block(block, [s._packed for s in streams]) or _push_each(
         engine, streams, chunks
     )
     for stream, state in zip(streams, states, strict=True):
-        stream._carry = state
+        stream._packed = state
     return results
 
 
@@ -157,15 +157,15 @@ def _push_each(engine: Engine, streams: Sequence[Stream], chunks: Any) -> tuple[
     if len(records) != len(streams):
         raise ServingError(f"Got {len(records)} chunks for {len(streams)} streams. Give one for each.")
     for stream, record in zip(streams, records, strict=True):
-        record.state = stream._carry
+        record.state = stream._packed
     return engine.results(engine.run(records)), [record.state for record in records]
 
 
-def carry_from(engine: Engine, values: Any) -> Carry:
+def packed_state(engine: Engine, values: Any) -> PackedState:
     """Check and pack a state: a dict by name, arrays in order, or a stream of this or another model."""
     if isinstance(values, Stream):
         if values._engine is engine:
-            return values._carry
+            return values._packed
         pairs = zip(values._engine.signature.states, values.state.values(), strict=True)
         values = [array for state, array in pairs if not state.started]
     states = engine.signature.states
@@ -183,4 +183,4 @@ def carry_from(engine: Engine, values: Any) -> Carry:
         blocks = [check_array(Tensor(s.name, s.dtype, s.shape), given[s.name])[None] for s in states]
     except RecordError as error:
         raise ServingError(f"Cannot set the state: {error}") from None
-    return carry.pack(blocks)[0]
+    return packing.pack(blocks)[0]

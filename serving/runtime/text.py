@@ -12,7 +12,7 @@ from serving.runtime.records import Record, check_steps
 from serving.signature import Tensor, Text
 
 
-class Encoder:
+class TextEncoder:
     """Encodes the text inputs of one model."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:

@@ -20,13 +20,13 @@ class Admission:
         self.held = 0
 
 
-class Place:
+class Ticket:
     """One request's place in the queue, held during a `with` block."""
 
     def __init__(self, admission: Admission) -> None:
         self._admission, self._limits, self._size = admission, admission.limits, 0
 
-    def __enter__(self) -> "Place":
+    def __enter__(self) -> "Ticket":
         if self._admission.requests >= self._limits.max_queue:
             raise Refusal(f"The queue is full, at {self._limits.max_queue} requests. Try again shortly.", 429)
         self._admission.requests += 1

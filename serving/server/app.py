@@ -23,9 +23,9 @@ from serving.errors import ServingError
 from serving.runtime.session import Providers
 from serving.server import protocol
 from serving.server.access import Keys
-from serving.server.admission import Admission, Place
+from serving.server.admission import Admission, Ticket
 from serving.server.batcher import Batcher
-from serving.server.call import Call
+from serving.server.call import HttpCall
 from serving.server.inference import Inference, TokenEvents
 from serving.server.limits import Limits, Refusal
 from serving.server.live import LiveStream, LiveStreams
@@ -90,7 +90,7 @@ class Server:
             self._watcher.start()
         if scope["type"] != "http":
             return await self._others(scope, receive, send)
-        call, start = Call(scope, receive, send, self._limits.body_seconds), time.perf_counter()
+        call, start = HttpCall(scope, receive, send, self._limits.body_seconds), time.perf_counter()
         route = _INFERENCE.fullmatch(call.path) if scope["method"] == "POST" else None
         try:
             if call.path not in _OPEN:
@@ -109,9 +109,9 @@ class Server:
         if call.error or self._log_requests:
             call.write(self.log, seconds)
 
-    async def _infer(self, call: Call, name: str, number: str | None, action: str) -> None:
+    async def _infer(self, call: HttpCall, name: str, number: str | None, action: str) -> None:
         is_streamed, find = action == "generate_stream", partial(self.repository.find, name, number)
-        with Place(self._admission) as place:
+        with Ticket(self._admission) as place:
             if name not in self.repository.models and not self._streams.has_any(name):
                 find()  # refuses before the body is read
             body, length = (
@@ -134,7 +134,7 @@ class Server:
 
     async def _answer(
         self,
-        call: Call,
+        call: HttpCall,
         model: Served,
         request: protocol.Request,
         stream: LiveStream | None,

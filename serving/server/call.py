@@ -26,7 +26,7 @@ _EVENTS = [
 _ADVICE = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
-class Call:
+class HttpCall:
     """`patience` is how long the client may take over each piece of a long answer.
 
     Attributes:

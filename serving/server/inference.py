@@ -13,7 +13,7 @@ from serving.server import protocol
 from serving.server.batcher import Batcher
 from serving.server.limits import Limits, Refusal
 from serving.server.live import LiveStream
-from serving.server.rows import Rows, raise_fault
+from serving.server.rows import RequestRows, raise_fault
 from serving.server.served import ROW_SECONDS, Served
 
 # Rough costs in seconds, which decide only where work runs: of a value, of writing one as JSON, of a string.
@@ -36,7 +36,7 @@ class Inference:
     ) -> Answer:
         """Run a request. `on_slice` is called as a generation goes on, and may end it by raising."""
         call, task, reading = self._batcher.call, request.task, _reading_seconds(model, request)
-        rows = await call(reading, Rows, model, request, self._limits)
+        rows = await call(reading, RequestRows, model, request, self._limits)
         if stream:
             model.engine.require_streaming()
             if rows.count != 1:

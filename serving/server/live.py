@@ -7,13 +7,13 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from serving.runtime.carry import Carry
+from serving.runtime.packing import PackedState
 from serving.runtime.records import Record
 from serving.server.limits import Limits, Refusal
 from serving.server.protocol import Parameters
 from serving.server.served import Served
 
-Key = tuple[str, int | str | None]
+StreamKey = tuple[str, int | str | None]
 
 
 @dataclass
@@ -21,7 +21,7 @@ class LiveStream:
     """A stream during one request, on the version that it began with."""
 
     model: Served
-    state: Carry
+    state: PackedState
     last_class: int | None = None
     is_ending: bool = False
 
@@ -47,8 +47,8 @@ class LiveStreams:
 
     def __init__(self, limits: Limits, on_expiry: Callable[[], None]) -> None:
         self._limits, self._on_expiry = limits, on_expiry
-        self._entries: OrderedDict[Key, _Entry] = OrderedDict()  # the longest unused comes first
-        self._expired: OrderedDict[Key, None] = OrderedDict()
+        self._entries: OrderedDict[StreamKey, _Entry] = OrderedDict()  # the longest unused comes first
+        self._expired: OrderedDict[StreamKey, None] = OrderedDict()
 
     def __len__(self) -> int:
         self._expire()
@@ -95,7 +95,7 @@ class LiveStreams:
             if entry.stream is None and not entry.requests:
                 del self._entries[key]
 
-    def _touch(self, key: Key) -> None:
+    def _touch(self, key: StreamKey) -> None:
         self._entries[key].last_used = time.monotonic()
         self._entries.move_to_end(key)
 
@@ -114,7 +114,7 @@ class LiveStreams:
             if len(self._expired) > 10 * self._limits.max_streams:
                 self._expired.popitem(last=False)
 
-    def _not_open(self, key: Key) -> Refusal:
+    def _not_open(self, key: StreamKey) -> Refusal:
         remedy = "Begin it with sequence_start."
         if key in self._expired:
             return Refusal(

@@ -14,7 +14,7 @@ from serving.server.log import Log
 from serving.server.served import Served
 
 FILE = "model.onnx"
-Key = tuple[str, int]  # a model's name and version
+VersionKey = tuple[str, int]  # a model's name and version
 Stamp = tuple[int, ...]  # changes whenever a file does; empty if there is none
 
 
@@ -39,9 +39,9 @@ class Repository:
         self._threads, self._providers, self._log = threads, check_providers(providers), log
         self._folders = [Path(path) for path in paths if Path(path).is_dir()]
         self._files = [Path(path) for path in paths if not Path(path).is_dir()]
-        self._loaded: dict[Key, tuple[Stamp, Served]] = {}
-        self._failed: dict[Key, _Failure] = {}
-        self._seen: dict[Key, Stamp] = {}
+        self._loaded: dict[VersionKey, tuple[Stamp, Served]] = {}
+        self._failed: dict[VersionKey, _Failure] = {}
+        self._seen: dict[VersionKey, Stamp] = {}
         self._trouble = ""
         self.models: dict[str, dict[str, Served]] = {}  # each one's versions, rising
         for folder in self._folders:
@@ -88,14 +88,14 @@ class Repository:
             self._trouble = ""
             self._update(found, at_once)
 
-    def _list(self) -> dict[Key, Path]:
+    def _list(self) -> dict[VersionKey, Path]:
         """Every version's file, whether or not it exists. A model's folder itself has version -1."""
         entries = [((file.stem, 1), file) for file in self._files]
         for folder in (own for parent in self._folders for own in _folders_in(parent)):
             entries.append(((folder.name, -1), folder))
             numbered = (own for own in _folders_in(folder) if own.name.isascii() and own.name.isdecimal())
             entries += [((folder.name, int(own.name)), own / FILE) for own in numbered]
-        found: dict[Key, Path] = {}
+        found: dict[VersionKey, Path] = {}
         for key, path in entries:
             if key in found or (key[1] < 0 and (key[0], 1) in found):
                 raise ServingError(
@@ -104,7 +104,7 @@ class Repository:
             found[key] = path
         return found
 
-    def _update(self, found: dict[Key, Path], at_once: bool) -> None:
+    def _update(self, found: dict[VersionKey, Path], at_once: bool) -> None:
         seen, self._seen = self._seen, {key: _stamp(path) for key, path in found.items()}
         self._failed = {key: failure for key, failure in self._failed.items() if key in found and not at_once}
         for key, stamp in sorted(self._seen.items(), reverse=True):
@@ -120,7 +120,7 @@ class Repository:
                 self._publish()
                 self._log(logging.INFO, "model_unloaded", model=name, version=str(version))
 
-    def _load(self, key: Key, path: Path, stamp: Stamp) -> None:
+    def _load(self, key: VersionKey, path: Path, stamp: Stamp) -> None:
         about = {"model": key[0], "version": str(key[1]), "path": str(path)}
         try:
             served = Served(*key, Model(path, self._threads, self._providers, is_shared=True))

@@ -19,7 +19,7 @@ from serving.signature import Tensor, resized
 PART = 1024  # the rows that are records at one time, as a record takes more memory than a short row
 
 
-class Rows:
+class RequestRows:
     """A checked request. Take each of its `parts` through `records`, the model and `keep`; then `blocks`."""
 
     def __init__(self, model: Served, request: Request, limits: Limits) -> None:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -89,7 +89,7 @@ def set_numbers_aside(body: bytes, size: int) -> tuple[bytes, dict[bytes, JsonAr
 
     A JSON parser would go through all their numbers, with no pause for other threads.
     """
-    kept, arrays, end, position = [], dict[bytes, JsonArray](), 0, 0
+    kept, arrays, end, position = list[bytes](), dict[bytes, JsonArray](), 0, 0
     while len(arrays) < MAX_TENSORS and (found := _DATA.search(body, position, size)):
         start, position = found.end() - 1, size
         for byte in b'}"{':
@@ -131,7 +131,9 @@ def _numbers(name: str, dtype: np.dtype, flat: bytes) -> np.ndarray:
         _THREAD.parser = simdjson.Parser()
     try:
         kind, parsed_as = ("d", np.float64) if dtype.kind == "f" else ("i", np.int64)
-        parser = _THREAD.parser if len(flat) < 2 * PIECE else simdjson.Parser()  # a parser keeps its memory
+        parser: Any = (
+            _THREAD.parser if len(flat) < 2 * PIECE else simdjson.Parser()
+        )  # a parser keeps its memory
         values: np.ndarray = np.frombuffer(parser.parse(flat).as_buffer(of_type=kind), parsed_as)
     except (TypeError, ValueError, RuntimeError, OverflowError):  # null, true, or 2.0 among integers
         try:  # JSON has no NaN, but Python and tritonclient write it

@@ -13,7 +13,7 @@ from keras import layers, ops
 
 import keras_gated as kg
 import serving
-from keras_gated.export.onnx import native
+from keras_gated.export.onnx import operators
 from tests.registry import alone, assert_close, normal, ragged, randomized
 
 
@@ -236,7 +236,7 @@ def test_a_model_that_looks_ahead_is_refused_for_streaming(layer, path):
 
 def test_a_wrong_export_leaves_the_old_file(path, monkeypatch):
     old = kg.export_onnx(chain(gru()), path).path.read_bytes()
-    monkeypatch.setitem(native.ONNX_ORDERS, "zrn", "rzn")
+    monkeypatch.setitem(operators.ONNX_ORDERS, "zrn", "rzn")
     with pytest.raises(ValueError, match="differs from Keras"):
         kg.export_onnx(chain(gru()), path)
     assert [(p.name, p.read_bytes()) for p in path.parent.iterdir()] == [("model.onnx", old)]

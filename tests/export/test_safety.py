@@ -10,7 +10,7 @@ from tensorflow.python.eager import context
 import keras_gated as kg
 import serving
 from keras_gated.export import verify
-from keras_gated.export.onnx import native
+from keras_gated.export.onnx import operators
 from tests.registry import normal, randomized
 
 
@@ -63,9 +63,9 @@ def test_the_check_is_relative_to_each_output(tmp_path, monkeypatch, scale):
     outputs = [layers.Rescaling(1e6)(kg.LSTM(4)(x)), layers.Rescaling(scale)(kg.GRU(4)(x))]
     both = randomized(keras.Model(x, outputs))
     assert kg.export_onnx(both, tmp_path / "right.onnx").max_error < 1e-5
-    weights = native._weights
+    weights = operators._weights
     monkeypatch.setattr(
-        native, "_weights", lambda cell: [w * (1.01 if len(cell.gates) == 3 else 1) for w in weights(cell)]
+        operators, "_weights", lambda cell: [w * (1.01 if len(cell.gates) == 3 else 1) for w in weights(cell)]
     )
     with pytest.raises(ValueError, match=r"differs from Keras.*output 1"):
         kg.export_onnx(both, tmp_path / "wrong.onnx")

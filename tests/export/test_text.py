@@ -16,7 +16,7 @@ from tritonclient.utils import InferenceServerException
 import keras_gated as kg
 import serving
 from serving.runtime.records import Record
-from serving.runtime.text import Encoder
+from serving.runtime.text import TextEncoder
 from tests.registry import assert_close, normal, randomized
 from tests.serving.client import infer, serve
 
@@ -84,7 +84,7 @@ def every_vectorizer(tmp_path_factory):
 )
 def test_any_text_gets_keras_tokens(every_vectorizer, pieces):
     own, predictor = every_vectorizer
-    Encoder(predictor.signature.inputs)([record := Record([np.array("".join(pieces), object)])])
+    TextEncoder(predictor.signature.inputs)([record := Record([np.array("".join(pieces), object)])])
     found = {
         feed.text.words[2:]: ids for feed, ids in zip(predictor.signature.feeds, record.arrays, strict=True)
     }

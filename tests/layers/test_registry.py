@@ -40,7 +40,7 @@ def test_masked_steps_reach_no_output_and_no_gradient(entry):
             loss = sum(tf.reduce_sum(tf.sin(y)) for y in results)
         return results, tape.gradient(loss, [x, *layer.trainable_weights])
 
-    with kernel_calls(2 * sum(getattr(k, "native", False) for k in private.all_layers(layer))):
+    with kernel_calls(2 * sum(getattr(k, "has_our_cell", False) for k in private.all_layers(layer))):
         (outputs, *states), gradients = found = run(dirty)
     assert not np.any(gradients[0].numpy()[~MASK]) and not np.any(outputs[3])
     with plain_loop():  # the plain loop, differentiated by TensorFlow

@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from keras_gated.loop.kernel import jit, program, tracing
-from keras_gated.loop.kernel.call import Options
+from keras_gated.loop.kernel.call import RunOptions
 from keras_gated.loop.kernel.ir import Target
 from keras_gated.loop.kernel.layout import TENSOR_WORDS
 from keras_gated.loop.kernel.schedule import schedules
@@ -64,7 +64,7 @@ class Bare:
 
     def __init__(self, run, lanes, threads, at_start=False):
         step = tracing.trace(run.recurrence, run.state)
-        options = Options(
+        options = RunOptions(
             run.mask is not None, run.reverse, run.sequences, run.zero_masked, run.from_zero, threads
         )
         self._programs = [

@@ -90,7 +90,7 @@ def compare(cell, x, random, lanes, threads, spoil=None, tolerance=1e-4):
         ours.reverse(to_inputs, mask, *operands, *d_results, kept), gradients, strict=True
     ):
         np.testing.assert_array_equal(again, first)
-    fed = sum(feed is not None for feed in run.recurrence.feeds)
+    fed = sum(feed is not None for feed in run.recurrence.input_maps)
     wanted = [
         i
         for i in range(len(gradients))
@@ -154,7 +154,7 @@ def test_convolutional_cells(kind, lanes):
         spread = [{}, {"strides": 2}, {"dilation_rate": 2}][random.integers(3)]
         filters, channels = random.choice(WIDTHS[:12], 2).tolist()
         cell = CONVOLUTIONAL[kind](filters, padding=random.choice(["same", "valid"]), **spread)
-        least = [1 if cell.padding == "same" else 2 * window - 1 for window in cell.window]
+        least = [1 if cell.padding == "same" else 2 * kernel_shape - 1 for kernel_shape in cell.kernel_shape]
         size = [side + random.choice([0, 1, 3, 4, 8, 22][: 6 - 2 * (len(least) == 3)]) for side in least]
         x = random.normal(size=(random.choice([0, 1, 2, 3, 8]), random.choice([0, 1, 2, 4]), *size, channels))
         compare(cell, x, random, lanes, [1, 3, 8][seed % 3], tolerance=2e-4)

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 import keras_gated as kg
 import serving
-from keras_gated.cli import main
+from keras_gated_cli import main
 from tests.registry import assert_close, normal, plain_loop
 
 OLD = Path(__file__).with_name("old")

@@ -14,7 +14,7 @@ from keras_gated.export.onnx.compact import compact, names_read
 from keras_gated.export.onnx.convert import to_onnx
 from keras_gated.export.onnx.convolutions import rewrite_loops
 from keras_gated.export.onnx.precision import spell_out_last_sigmoids
-from keras_gated.export.verify import Runner
+from keras_gated.export.verify import Reloaded
 from serving.runtime import session
 from serving.signature import METADATA_KEY, Signature
 
@@ -47,7 +47,7 @@ class OnnxFile:
             self._converted[key] = _convert(traced)
         return self._converted[key]
 
-    def reload(self, path: Path) -> Runner:
+    def reload(self, path: Path) -> Reloaded:
         content = session.with_inputs(path.read_bytes(), getattr(self.traced.signature, "promoted", ()))
         opened = session.open_session(content, path, threads=1)
         names = [output.name for output in opened.get_outputs()]

@@ -30,7 +30,9 @@ def loop(run: Run) -> Result:
     recurrence, state, x = run.recurrence, run.state, run.recurrence.inputs[0]
     rank = x.shape.rank - 3
     rows, *space, _ = dimensions(state[0])
-    feeds, maps = ([_in_onnx_order(m) for m in group if m] for group in (recurrence.feeds, recurrence.maps))
+    input_maps, maps = (
+        [_in_onnx_order(m) for m in group if m] for group in (recurrence.input_maps, recurrence.maps)
+    )
 
     def flat(planes: tf.Tensor) -> tf.Tensor:
         return onnx_op("Flatten", [planes], [tf.TensorSpec([None, None], planes.dtype)])[0]
@@ -41,7 +43,7 @@ def loop(run: Run) -> Result:
         return flat(_convolve(maps[index], tf.reshape(h, shapes[index])))
 
     def step(xs: Tensors, old: Tensors, *_: Any) -> Any:
-        projected = [flat(_convolve(feed, xs[0])) for feed in feeds]
+        projected = [flat(_convolve(input_map, xs[0])) for input_map in input_maps]
         return recurrence.step(
             projected, old, [functools.partial(recur, i) for i in range(len(maps))], recurrence.weights, ()
         )
@@ -65,12 +67,16 @@ def _in_onnx_order(linear: Linear) -> Linear:
 
 
 def _convolve(linear: Linear, planes: tf.Tensor) -> tf.Tensor:
-    shape, (filters, _, *window) = linear.geometry, linear.kernel.shape
-    options: dict[str, Any] = {"strides": shape.strides, "dilations": shape.dilation, "kernel_shape": window}
+    shape, (filters, _, *kernel_shape) = linear.geometry, linear.kernel.shape
+    options: dict[str, Any] = {
+        "strides": shape.strides,
+        "dilations": shape.dilation,
+        "kernel_shape": kernel_shape,
+    }
     if shape.padding == "same" and max(shape.strides) > 1:  # then the padding depends on the frame's size
         options["auto_pad"] = "SAME_UPPER"
     elif shape.padding == "same":
-        reaches = [(size - 1) * rate for size, rate in zip(window, shape.dilation, strict=True)]
+        reaches = [(size - 1) * rate for size, rate in zip(kernel_shape, shape.dilation, strict=True)]
         options["pads"] = [reach // 2 for reach in reaches] + [reach - reach // 2 for reach in reaches]
-    spec = tf.TensorSpec([None, filters, *[None] * len(window)], planes.dtype)
+    spec = tf.TensorSpec([None, filters, *[None] * len(kernel_shape)], planes.dtype)
     return onnx_op("Conv", [planes, linear.kernel, linear.bias], [spec], **options)[0]

@@ -8,7 +8,7 @@ from keras_gated.loop.kernel.control import Variable, span, when
 from keras_gated.loop.kernel.ir import Bool, Floats, Int, Mask, Number
 
 
-class Rows(NamedTuple):
+class Matrix(NamedTuple):
     """A matrix: where it starts, and the floats from one row to the next."""
 
     data: Floats
@@ -17,11 +17,11 @@ class Rows(NamedTuple):
     def row(self, index: Number) -> Floats:
         return self.data + self.stride * index
 
-    def below(self, rows: Number) -> "Rows":
-        return Rows(self.row(rows), self.stride)
+    def below(self, rows: Number) -> "Matrix":
+        return Matrix(self.row(rows), self.stride)
 
-    def beside(self, columns: Number) -> "Rows":
-        return Rows(self.data + columns, self.stride)
+    def beside(self, columns: Number) -> "Matrix":
+        return Matrix(self.data + columns, self.stride)
 
 
 def along(width: Int, body: Callable[[Int, Mask | None], None]) -> None:
@@ -34,16 +34,16 @@ def along(width: Int, body: Callable[[Int, Mask | None], None]) -> None:
 
 
 @jit.routine
-def copy(target: Rows, source: Rows, rows: Int, width: Int) -> None:
+def copy(target: Matrix, source: Matrix, rows: Int, width: Int) -> None:
     copy_here(target, source, rows, width, add=False)
 
 
 @jit.routine
-def add(target: Rows, source: Rows, rows: Int, width: Int) -> None:
+def add(target: Matrix, source: Matrix, rows: Int, width: Int) -> None:
     copy_here(target, source, rows, width, add=True)
 
 
-def copy_here(target: Rows, source: Rows, rows: Int, width: Int, add: bool) -> None:
+def copy_here(target: Matrix, source: Matrix, rows: Int, width: Int, add: bool) -> None:
     """Set the target to the source, or add the source to it, without a call."""
     for row in span(rows):
         to, of = target.row(row), source.row(row)

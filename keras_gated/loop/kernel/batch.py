@@ -8,7 +8,7 @@ import functools
 from typing import NamedTuple
 
 from keras_gated.loop.kernel import arrays, ir, jit
-from keras_gated.loop.kernel.arrays import Rows
+from keras_gated.loop.kernel.arrays import Matrix
 from keras_gated.loop.kernel.control import Variable, as_long_as, span, when
 from keras_gated.loop.kernel.ir import Floats, Int, Ints, Number, Pointer, Words, select
 from keras_gated.loop.kernel.threads import Crew
@@ -17,7 +17,7 @@ from keras_gated.loop.kernel.threads import Crew
 SHARED_FLOATS = 2**14
 
 
-class Batch(NamedTuple):
+class PackedBatch(NamedTuple):
     """The rows and steps of a call.
 
     Attributes:
@@ -52,7 +52,7 @@ def count_valid(mask: Pointer, size: Int) -> Int:
 
 
 @jit.routine
-def sort(batch: Batch, counts: Words) -> None:
+def sort(batch: PackedBatch, counts: Words) -> None:
     """Fill in a batch's tables. `counts` has room for `steps` + 2 numbers."""
     arrays.clear(Floats.at(counts), batch.steps + 2)
     for row in span(batch.rows):
@@ -73,10 +73,10 @@ def sort(batch: Batch, counts: Words) -> None:
         counts[short] += 1
 
 
-class Shard(NamedTuple):
+class RowShare(NamedTuple):
     """Every `shards`-th row of the sorted batch, from `number`. `starts` has the steps before each turn."""
 
-    batch: Batch
+    batch: PackedBatch
     number: Int
     shards: Int
     starts: Ints
@@ -99,7 +99,7 @@ class Shard(NamedTuple):
 
 
 @jit.routine
-def begin(shard: Shard) -> Ints:
+def begin(shard: RowShare) -> Ints:
     """Fill in `starts`, and after it the rows and the valid steps of the shards before. Return the latter."""
     batch, active = shard.batch, Variable(shard.rows)
     shard.starts[0] = 0
@@ -127,12 +127,12 @@ class Frames(NamedTuple):
     positions: Int
     width: Int
 
-    def frame(self, index: Int) -> Rows:
-        return Rows(self.data + index * self.positions * self.width, self.width)
+    def frame(self, index: Int) -> Matrix:
+        return Matrix(self.data + index * self.positions * self.width, self.width)
 
 
 @jit.routine
-def move_rows(shard: Shard, first: Int, stop: Int, own: Rows, tensor: Frames, *, inward: bool) -> None:
+def move_rows(shard: RowShare, first: Int, stop: Int, own: Matrix, tensor: Frames, *, inward: bool) -> None:
     """Copy some rows of a tensor with no steps, such as a state, into a buffer or out of it."""
     for index in span(first, stop):
         inner, outer = own.below(index * tensor.positions), tensor.frame(shard.row(index))
@@ -142,7 +142,7 @@ def move_rows(shard: Shard, first: Int, stop: Int, own: Rows, tensor: Frames, *,
 
 @jit.routine
 def move_step(
-    crew: Crew, shard: Shard, turn: Int, own: Rows, tensor: Frames, repeats: Int, *, way: str
+    crew: Crew, shard: RowShare, turn: Int, own: Matrix, tensor: Frames, repeats: Int, *, way: str
 ) -> None:
     """Copy the step of a turn "in" to a buffer or "out" of it, or "add" it to the buffer.
 
@@ -169,7 +169,7 @@ def move_step(
 
 
 @jit.routine
-def clear_masked(shard: Shard, tensor: Frames) -> None:
+def clear_masked(shard: RowShare, tensor: Frames) -> None:
     """Write zeros at a shard's masked steps."""
     batch = shard.batch
     for index in span(shard.rows * batch.is_masked):

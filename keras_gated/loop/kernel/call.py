@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from keras_gated.loop.kernel import arrays, batch, derivative, ir, matmul, sweeps, threads
-from keras_gated.loop.kernel.arrays import Rows
-from keras_gated.loop.kernel.batch import Batch, Frames
+from keras_gated.loop.kernel.arrays import Matrix
+from keras_gated.loop.kernel.batch import Frames, PackedBatch
 from keras_gated.loop.kernel.control import Variable, as_long_as, leave, when
 from keras_gated.loop.kernel.convolution import Convolution, output_size
 from keras_gated.loop.kernel.dense import Dense
-from keras_gated.loop.kernel.graph import Place, Step
+from keras_gated.loop.kernel.graph import Place, StepGraph
 from keras_gated.loop.kernel.ir import Bool, Floats, Int, Ints, Number, Pointer, Words, select
-from keras_gated.loop.kernel.layout import TENSOR_WORDS, Arena, Columns, Table, Tensor
+from keras_gated.loop.kernel.layout import TENSOR_WORDS, Arena, Columns, Operand, SizeTable
 from keras_gated.loop.kernel.schedule import Schedule
 from keras_gated.loop.kernel.threads import Crew
 
@@ -24,7 +24,7 @@ CACHED_FLOATS, ENOUGH_ROWS = 3 * 2**16, 24
 MAX_SIZE, MAX_ROWS_IN_ALL = 2**31 - 2, 2**36
 
 
-class Options(NamedTuple):
+class RunOptions(NamedTuple):
     """How a layer runs its step. See `loop.interface.Run`."""
 
     masked: bool
@@ -39,13 +39,13 @@ class Buffer(NamedTuple):
     """Rows of some columns."""
 
     columns: Columns
-    rows: Rows
+    rows: Matrix
 
     def below(self, count: Number) -> "Buffer":
         return Buffer(self.columns, self.rows.below(count))
 
 
-class Call:
+class KernelCall:
     """Writes the start of a kernel, `(table, tensors, memory) -> size`, and the parts that both passes use.
 
     The tensors are the program's number, a flag, the mask, the inputs, the states, the kernels, the other
@@ -56,15 +56,15 @@ class Call:
 
     def __init__(
         self,
-        step: Step,
+        step: StepGraph,
         schedule: Schedule,
-        options: Options,
+        options: RunOptions,
         numbers: int,
         parameters: Sequence[Pointer],
         reverse: bool,
     ) -> None:
         self.step, self.schedule, self.options = step, schedule, options
-        self.table = table = Table(Ints.at(parameters[0]))
+        self.table = table = SizeTable(Ints.at(parameters[0]))
         self._tensors, self._memory = Ints.at(parameters[1]), Floats.at(parameters[2])
         self.count = 0
         self.numbers = Floats.at(table(numbers))
@@ -76,7 +76,7 @@ class Call:
             Words.at(arena.take(n))
             for n in (self.rows, self.rows, self.is_masked * self.rows * (self.steps + 1))
         ]
-        self.batch = Batch(
+        self.batch = PackedBatch(
             self.rows, self.steps, table(options.reverse), self.is_masked, Pointer.at(self._mask.data), *words
         )
         self._counts, self.shard_starts = (
@@ -106,15 +106,15 @@ class Call:
 
     # Tensors.
 
-    def tensor(self, shape: Sequence[Number] | None = None) -> Tensor:
+    def tensor(self, shape: Sequence[Number] | None = None) -> Operand:
         """The next tensor, which must have the shape."""
-        own = Tensor(self._tensors + self.count * TENSOR_WORDS)
+        own = Operand(self._tensors + self.count * TENSOR_WORDS)
         self.count += 1
         if shape is not None:
             self._require(own.has_shape(shape))
         return own
 
-    def output(self, shape: Sequence[Number]) -> Tensor:
+    def output(self, shape: Sequence[Number]) -> Operand:
         (own := self.tensor()).set_shape(shape)
         return own
 
@@ -126,7 +126,7 @@ class Call:
         step, table = self.step, self.table
         self.tensor(())
         self.flag = ~Pointer.at(self.tensor(()).data)[0].equals(0)
-        self._mask, first = self.tensor(), Tensor(self._tensors + 3 * TENSOR_WORDS)
+        self._mask, first = self.tensor(), Operand(self._tensors + 3 * TENSOR_WORDS)
         self.rows, self.steps, *self.input_size = (first.size(axis) for axis in range(step.rank + 2))
         self.is_masked = table(self.options.masked)
         self._require(self.is_masked.equals(0) | self._mask.has_shape([self.rows, self.steps]))
@@ -151,14 +151,14 @@ class Call:
         self.output_shape = [self.rows, self.steps * table(self.options.sequences), *self.state_shapes[0][1:]]
         self.states = list(map(self.tensor, self.state_shapes))
         self.kernel_shapes = [
-            [table(n) for n in (*m.window, m.channels, m.width)] for m in step.maps if m.weight is None
+            [table(n) for n in (*m.kernel_shape, m.channels, m.width)] for m in step.maps if m.weight is None
         ]
         self.weight_shapes = [list(map(table, shape)) for shape in step.weights]
         kernels, self.weights = (list(map(self.tensor, s)) for s in (self.kernel_shapes, self.weight_shapes))
         self.kernels = kernels + [self.weights[own.weight] for own in step.maps if own.weight is not None]
         self.constants = [self.tensor([self.rows, *self.size, table(width)]) for width in step.constants]
 
-    def frames(self, tensor: Tensor, width: int, is_fed: bool = False) -> Frames:
+    def frames(self, tensor: Operand, width: int, is_fed: bool = False) -> Frames:
         return Frames(tensor.data, self.input_positions if is_fed else self.positions, self.table(width))
 
     # Threads.
@@ -197,7 +197,7 @@ class Call:
         return Convolution(own, self.table, self.arena, self.threads, reverse, size, self.rows * self.steps)
 
     @contextlib.contextmanager
-    def running(self, also_finite: Sequence[tuple[Tensor, Sequence[Number]]] = ()) -> Iterator[Crew]:
+    def running(self, also_finite: Sequence[tuple[Operand, Sequence[Number]]] = ()) -> Iterator[Crew]:
         """Return if only asked for sizes. Otherwise gather threads, and prepare the batch and weights."""
         step, size = self.step, self.arena.used * 4
         with when(self._memory.is_null()):
@@ -206,8 +206,8 @@ class Call:
             batch.sort(self.batch, self._counts)
             for place, offset in self.weight_columns.offsets.items():
                 width = self.table(step.width(place))
-                source = Rows(self.weights[place.number].data, width)
-                arrays.copy(Rows(self.weight_row + self.table(offset), width), source, ir.as_int(1), width)
+                source = Matrix(self.weights[place.number].data, width)
+                arrays.copy(Matrix(self.weight_row + self.table(offset), width), source, ir.as_int(1), width)
             self.is_finite = self._is_finite(also_finite)
             for own, kernel in zip(self.maps, self.kernels, strict=True):
                 if isinstance(own, Dense):
@@ -217,7 +217,7 @@ class Call:
             yield crew
         leave(size)
 
-    def _is_finite(self, others: Sequence[tuple[Tensor, Sequence[Number]]]) -> Bool:
+    def _is_finite(self, others: Sequence[tuple[Operand, Sequence[Number]]]) -> Bool:
         """Whether no value is NaN or infinite, which a convolution must know before it takes short cuts."""
         if all(own.is_dense for own in self.step.maps):
             return Bool("false")

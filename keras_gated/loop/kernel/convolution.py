@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from keras_gated.loop.kernel import arrays, ir, matmul, tiles
-from keras_gated.loop.kernel.arrays import Rows
+from keras_gated.loop.kernel.arrays import Matrix
 from keras_gated.loop.kernel.control import span, when
 from keras_gated.loop.kernel.graph import Map
 from keras_gated.loop.kernel.ir import Bool, Floats, Int, Ints, Words
-from keras_gated.loop.kernel.layout import Arena, Table, uneven
+from keras_gated.loop.kernel.layout import Arena, SizeTable, uneven
 from keras_gated.loop.kernel.threads import Crew
-from keras_gated.loop.kernel.tiles import DIRECT, Axis, Form, Tiling, points_of
+from keras_gated.loop.kernel.tiles import DIRECT, Form, PatchAxis, Tiling, points_of
 
 # With fewer channels, or fewer tiles in a call, the transforms cost more than Winograd's method saves.
 MIN_CHANNELS, MIN_TILES = 8, 24
@@ -20,17 +20,17 @@ MIN_CHANNELS, MIN_TILES = 8, 24
 BLOCK_FLOATS, MIN_BLOCK, MAX_BLOCK = 2**17, 32, 192
 
 
-def output_size(own: Map, axis: int, size: Int, table: Table) -> Int:
-    lost = 0 if own.geometry.padding == "same" else (own.window[axis] - 1) * own.geometry.dilation[axis]
+def output_size(own: Map, axis: int, size: Int, table: SizeTable) -> Int:
+    lost = 0 if own.geometry.padding == "same" else (own.kernel_shape[axis] - 1) * own.geometry.dilation[axis]
     return ir.ceil_div(ir.maximum(size - table(lost), 0), table(own.geometry.strides[axis]))
 
 
 class _Method(NamedTuple):
     form: Form
     tiling: Tiling
-    axes: tuple[list[Axis], list[Axis]]
-    work: Rows
-    points: Rows  # the kernels before packing, and then each thread's gradient of them
+    axes: tuple[list[PatchAxis], list[PatchAxis]]
+    work: Matrix
+    points: Matrix  # the kernels before packing, and then each thread's gradient of them
 
 
 class Convolution:
@@ -39,7 +39,7 @@ class Convolution:
     def __init__(
         self,
         own: Map,
-        table: Table,
+        table: SizeTable,
         arena: Arena,
         threads: Int,
         reverse: bool,
@@ -61,7 +61,7 @@ class Convolution:
         for method in self._chosen():
             self._prepare(crew, kernel, method)
 
-    def apply(self, crew: Crew, thread: Int, result: Rows, operand: Rows, frames: Int) -> None:
+    def apply(self, crew: Crew, thread: Int, result: Matrix, operand: Matrix, frames: Int) -> None:
         for method in self._chosen():
             tiles.convolve(
                 crew, method.tiling, method.work.below(thread), result, operand, frames, form=method.form
@@ -75,9 +75,9 @@ class Convolution:
         self,
         crew: Crew,
         thread: Int,
-        d_result: Rows,
-        operand: Rows,
-        d_operand: Rows,
+        d_result: Matrix,
+        operand: Matrix,
+        d_operand: Matrix,
         frames: Int,
         to_operand: Int,
     ) -> None:
@@ -89,11 +89,11 @@ class Convolution:
                 crew, method.tiling, *own, d_result, operand, d_operand, frames, to_operand, form=method.form
             )
 
-    def clear(self, rows: Rows, frames: Int, of_operand: bool) -> None:
+    def clear(self, rows: Matrix, frames: Int, of_operand: bool) -> None:
         """Write zeros for some frames' results or operands."""
         own = self._methods[0].tiling
         count, width = (own.inputs, own.channels) if of_operand else (own.outputs, own.width)
-        arrays.copy(rows, Rows(own.zeros, ir.as_int(0)), frames * count, ir.round_up(width, ir.lanes()))
+        arrays.copy(rows, Matrix(own.zeros, ir.as_int(0)), frames * count, ir.round_up(width, ir.lanes()))
 
     def finish(self, crew: Crew, d_kernel: Floats) -> None:
         for method in self._chosen():
@@ -132,7 +132,7 @@ class Convolution:
 
         def part(_: Int, first: Int, stop: Int) -> None:
             for point in span(first, stop):
-                source = Rows(method.points.data, own.wide).below(point * own.depth)
+                source = Matrix(method.points.data, own.wide).below(point * own.depth)
                 pack(
                     own.kernels.row(point),
                     source,
@@ -145,28 +145,28 @@ class Convolution:
 
     def _lay_out(self, form: Form, size: Sequence[Int], arena: Arena) -> _Method:
         own, table, one, zero = self._map, self._table, ir.as_int(1), ir.as_int(0)
-        flat = [Axis(one, one, one, zero, one, one, one)] * (3 - len(size))
+        flat = [PatchAxis(one, one, one, zero, one, one, one)] * (3 - len(size))
         reads, writes, reach, taps = list(flat), list(flat), zero, 1
         for axis, (covered, outputs) in enumerate([(1, 1), *form][3 - len(size) :]):
-            window, stride, dilation = (
-                own.window[axis],
+            kernel_shape, stride, dilation = (
+                own.kernel_shape[axis],
                 own.geometry.strides[axis],
                 own.geometry.dilation[axis],
             )
-            length, extent = output_size(own, axis, size[axis], table), (window - 1) * dilation + 1
+            length, extent = output_size(own, axis, size[axis], table), (kernel_shape - 1) * dilation + 1
             margin = ir.maximum((length - 1) * table(stride) + table(extent) - size[axis], 0) // 2
             count = ir.ceil_div(length, outputs)
             lying = (
                 table(stride * outputs),
                 margin * table(own.geometry.padding == "same"),
-                table(window // covered),
+                table(kernel_shape // covered),
                 table(dilation),
             )
-            reads.append(Axis(size[axis], count, *lying, ir.as_int(covered + outputs - 1)))
-            writes.append(Axis(length, count, ir.as_int(outputs), zero, one, one, ir.as_int(outputs)))
+            reads.append(PatchAxis(size[axis], count, *lying, ir.as_int(covered + outputs - 1)))
+            writes.append(PatchAxis(length, count, ir.as_int(outputs), zero, one, one, ir.as_int(outputs)))
             reach, taps = (
                 reach * count + table((extent + outputs - 2) // (stride * outputs)),
-                taps * (window // covered),
+                taps * (kernel_shape // covered),
             )
         points, depth = points_of(form), taps * own.channels
         narrow, wide = uneven(depth + ir.lanes() * (taps > 1)), uneven(own.width)
@@ -198,13 +198,13 @@ class Convolution:
         return _Method(form, tiling, (reads, writes), work, kernels)
 
 
-def _clear_row(rows: Rows, index: Int) -> None:
+def _clear_row(rows: Matrix, index: Int) -> None:
     arrays.clear(rows.row(index), rows.stride)
 
 
 def _winograd_form(own: Map) -> Form | None:
     """Six points an axis keep the rounding error small. One axis alone can afford eight."""
-    windows = (1, *own.window)[-2:]
+    windows = (1, *own.kernel_shape)[-2:]
     spread = max(*own.geometry.strides[-2:], *own.geometry.dilation[-2:])
     if spread > 1 or not 1 < max(windows) <= 5 or own.channels < MIN_CHANNELS:
         return None

@@ -1,11 +1,11 @@
 """A map with no window: one matrix product for all rows and positions."""
 
 from keras_gated.loop.kernel import arrays, ir, jit, matmul
-from keras_gated.loop.kernel.arrays import Rows
+from keras_gated.loop.kernel.arrays import Matrix
 from keras_gated.loop.kernel.control import span
 from keras_gated.loop.kernel.graph import Map
 from keras_gated.loop.kernel.ir import Floats, Int
-from keras_gated.loop.kernel.layout import Arena, Table, uneven
+from keras_gated.loop.kernel.layout import Arena, SizeTable, uneven
 from keras_gated.loop.kernel.matmul import Left
 from keras_gated.loop.kernel.threads import Crew
 
@@ -13,7 +13,7 @@ from keras_gated.loop.kernel.threads import Crew
 class Dense:
     """Writes the code for one map in one pass. In reverse it holds the transpose, and a gradient a shard."""
 
-    def __init__(self, own: Map, table: Table, arena: Arena, shards: Int, reverse: bool) -> None:
+    def __init__(self, own: Map, table: SizeTable, arena: Arena, shards: Int, reverse: bool) -> None:
         self._map, self._table, self._reverse, self._shards = own, table, reverse, shards
         self._depth, self._columns = (own.width, own.channels) if reverse else (own.channels, own.width)
         self._packed = arena.take(table(self._depth * uneven(self._columns)))
@@ -21,10 +21,10 @@ class Dense:
         self._gradients = arena.take_each(shards, table(own.channels * self._stride * reverse))
 
     def prepare(self, crew: Crew, kernel: Floats) -> None:
-        source = Rows(kernel, self._table(self._map.width))
+        source = Matrix(kernel, self._table(self._map.width))
         pack_together(crew, self._packed, source, *self._sizes(), transposed=self._reverse)
 
-    def apply(self, crew: Crew, result: Rows, operand: Rows, rows: Int, turn: Int) -> None:
+    def apply(self, crew: Crew, result: Matrix, operand: Matrix, rows: Int, turn: Int) -> None:
         """Multiply by the kernel, or in reverse by its transpose."""
         depth, columns = self._sizes()
         right = matmul.packed(self._packed)
@@ -36,11 +36,11 @@ class Dense:
         arrays.clear(self._gradients.row(shard), self._gradients.stride)
 
     def add_gradient(
-        self, crew: Crew, shard: Int, operand: Rows, d_result: Rows, rows: Int, add: Int, turn: Int
+        self, crew: Crew, shard: Int, operand: Matrix, d_result: Matrix, rows: Int, add: Int, turn: Int
     ) -> None:
         table = self._table
         total, sizes = (
-            Rows(self._gradients.row(shard), table(self._stride)),
+            Matrix(self._gradients.row(shard), table(self._stride)),
             (table(self._map.channels), table(self._map.width)),
         )
         matmul.multiply_together(crew, total, Left.transposed(operand), d_result, *sizes, rows, add, turn)
@@ -49,7 +49,7 @@ class Dense:
         table = self._table
         sum_together(
             crew,
-            Rows(d_kernel, table(self._map.width)),
+            Matrix(d_kernel, table(self._map.width)),
             self._gradients,
             self._shards,
             table(self._stride),
@@ -62,7 +62,7 @@ class Dense:
 
 @jit.routine
 def pack_together(
-    crew: Crew, target: Floats, source: Rows, depth: Int, columns: Int, *, transposed: bool
+    crew: Crew, target: Floats, source: Matrix, depth: Int, columns: Int, *, transposed: bool
 ) -> None:
     pack, panels = matmul.pack_transposed if transposed else matmul.pack, ir.ceil_div(columns, matmul.panel())
     tasks = crew.tasks_for(depth * columns, 2**15, panels)
@@ -70,14 +70,14 @@ def pack_together(
 
 
 @jit.routine
-def sum_together(crew: Crew, target: Rows, copies: Rows, count: Int, stride: Int, rows: Int) -> None:
+def sum_together(crew: Crew, target: Matrix, copies: Matrix, count: Int, stride: Int, rows: Int) -> None:
     """Fill a matrix with the sum, in order, of `count` matrices whose rows are `stride` apart."""
 
     def part(_: Int, first: Int, stop: Int) -> None:
         for row in span(first, stop):
             own, one = target.below(row), ir.as_int(1)
-            arrays.copy(own, Rows(copies.data, stride).below(row), one, target.stride)
+            arrays.copy(own, Matrix(copies.data, stride).below(row), one, target.stride)
             for copy in span(1, count):
-                arrays.add(own, Rows(copies.row(copy), stride).below(row), one, target.stride)
+                arrays.add(own, Matrix(copies.row(copy), stride).below(row), one, target.stride)
 
     crew.divide(crew.tasks_for(rows * target.stride * count, 2**15, rows), rows, part)

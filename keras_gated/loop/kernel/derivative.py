@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 
-from keras_gated.loop.kernel.graph import Node, Place, Step, ordered, with_starts
+from keras_gated.loop.kernel.graph import Node, Place, StepGraph, ordered, with_starts
 
 # For each operation, from the gradient d of its result y, and its arguments, to their gradients.
 RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
@@ -43,7 +43,7 @@ CHEAP = {
 }
 
 
-def gradients(step: Step) -> dict[Place, list[Node]]:
+def gradients(step: StepGraph) -> dict[Place, list[Node]]:
     """The gradient of each state, weight and product's result, in pieces that cover it.
 
     They read ("d_new", i), the gradient of a new state, and ("d_operand", i), that of what a product is of.
@@ -80,13 +80,13 @@ def gradients(step: Step) -> dict[Place, list[Node]]:
     return {place: covering(place) for place in [*places, *weights_read(step)]}
 
 
-def weights_read(step: Step) -> list[Place]:
+def weights_read(step: StepGraph) -> list[Place]:
     """The weights that the step reads outside its products."""
     roots = [piece for pieces in (*step.new, *(p.operand for p in step.products)) for piece in pieces]
     return sorted({node.place for node in ordered(roots) if node.place.kind == "weight"})
 
 
-def to_save(step: Step, needed: Collection[Node]) -> list[Node]:
+def to_save(step: StepGraph, needed: Collection[Node]) -> list[Node]:
     """Few forward values from which, with the states before and after, the needed nodes are quick to get."""
     new = [piece for pieces in step.new for piece in pieces]
     forward = set(ordered([*new, *(piece for product in step.products for piece in product.operand)]))

@@ -1,7 +1,7 @@
 """The forward pass. It gives the sequence, the last states, and with the flag, what the reverse needs."""
 
 from keras_gated.loop.kernel import batch, ir
-from keras_gated.loop.kernel.call import CACHED_FLOATS, Buffer, Call
+from keras_gated.loop.kernel.call import CACHED_FLOATS, Buffer, KernelCall
 from keras_gated.loop.kernel.control import Variable, as_long_as, span, when
 from keras_gated.loop.kernel.dense import Dense
 from keras_gated.loop.kernel.graph import Place
@@ -15,7 +15,7 @@ from keras_gated.loop.kernel.worker import Worker, each_shard, named
 FEW_ROWS, MANY_ROWS = 48, 192
 
 
-def write(call: Call) -> int:
+def write(call: KernelCall) -> int:
     """Write the pass, and return its number of inputs."""
     step, schedule, table, given = call.step, call.schedule, call.table, call.count
     outputs = call.output(call.output_shape)
@@ -23,16 +23,16 @@ def write(call: Call) -> int:
     kept = call.output([select(call.flag, call.kept_size, 0)])
 
     results = [(Place("product", i), step.width(Place("product", i))) for i in range(len(step.products))]
-    feeds = [i for i, product in enumerate(step.products) if not product.operand]
-    operands = [(p, step.width(p)) for p in schedule.operands[len(feeds) :] if p.kind == "operand"]
+    input_maps = [i for i, product in enumerate(step.products) if not product.operand]
+    operands = [(p, step.width(p)) for p in schedule.operands[len(input_maps) :] if p.kind == "operand"]
     is_small = sum(own.channels * own.width for own in step.maps) <= CACHED_FLOATS
     capacity = call.chunk_frames(FEW_ROWS if is_small else MANY_ROWS)
     all_inputs, all_projected = (
         call.input_buffers(capacity),
-        call.buffers(Columns(results[: len(feeds)]), capacity),
+        call.buffers(Columns(results[: len(input_maps)]), capacity),
     )
     all_work = call.buffers(
-        Columns(results[len(feeds) :], operands + call.places("temporary", schedule.temporaries)),
+        Columns(results[len(input_maps) :], operands + call.places("temporary", schedule.temporaries)),
         call.most_rows,
     )
     # Without the flag, two turns' states take turns in here.
@@ -83,7 +83,7 @@ def write(call: Call) -> int:
                 return own.apply(crew, *sides, frames * positions, turn)
             is_idle = (
                 worker.is_idle(turn)
-                if number not in feeds and is_zero_at_first(step, number)
+                if number not in input_maps and is_zero_at_first(step, number)
                 else ir.Bool("false")
             )
             with when(is_idle):
@@ -116,7 +116,7 @@ def write(call: Call) -> int:
             ):
                 stop.value += 1
             worker.read_inputs(inputs, first, stop.value)
-            for number in feeds:
+            for number in input_maps:
                 index = step.maps[number].input or 0
                 multiply(
                     number,

@@ -132,12 +132,12 @@ class Map(NamedTuple):
     """A kernel of shape (*window, channels, width).
 
     Attributes:
-        input: For a feed, the number of the input that it projects.
+        input: For an input map, the number of the input that it projects.
         weight: For a matrix that the step multiplies by itself, its number among the weights.
     """
 
     geometry: Geometry
-    window: tuple[int, ...]
+    kernel_shape: tuple[int, ...]
     channels: int
     width: int
     input: int | None
@@ -146,27 +146,27 @@ class Map(NamedTuple):
     @property
     def size(self) -> int:
         """The floats of its kernel."""
-        return math.prod(self.window) * self.channels * self.width
+        return math.prod(self.kernel_shape) * self.channels * self.width
 
     @property
     def is_dense(self) -> bool:
-        return all(size == 1 for size in (*self.window, *self.geometry.strides))
+        return all(size == 1 for size in (*self.kernel_shape, *self.geometry.strides))
 
 
 class Product(NamedTuple):
-    """One use of a map, and what it is applied to. A feed is applied before the step, to nothing of it."""
+    """One use of a map, and what it is applied to. An input map comes before the step, to nothing of it."""
 
     map: int
     operand: Sequence[Node]
 
 
 @dataclass
-class Step:
+class StepGraph:
     """A cell's step.
 
     Attributes:
         rank: The number of spatial axes. Each position in them is a row.
-        inputs, states, constants: The width of each. An input without a feed is read as ("input", i).
+        inputs, states, constants: The width of each. An input without a map is read as ("input", i).
         weights: The shape of each bias and other weight. They are read flat.
         new: The pieces of each state after the step.
         numbers: The constants of the equations, read as ("numbers", 0). They are no part of the code.

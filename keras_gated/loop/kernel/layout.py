@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from keras_gated.loop.kernel import ir
-from keras_gated.loop.kernel.arrays import Rows
+from keras_gated.loop.kernel.arrays import Matrix
 from keras_gated.loop.kernel.graph import Place
 from keras_gated.loop.kernel.ir import Bool, Floats, Int, Ints, Number
 
@@ -12,7 +12,7 @@ TENSOR_WORDS = 2 + MAX_RANK  # its data, its rank and its sizes
 LINE = 16  # floats in a cache line
 
 
-class Table:
+class SizeTable:
     """The numbers of one layer. The code loads them, so layers that differ only in sizes share it."""
 
     def __init__(self, start: Ints) -> None:
@@ -25,7 +25,7 @@ class Table:
         return Int.of(f"load i64, {place.typed}", once=True)
 
 
-class Tensor:
+class Operand:
     """An input or an output, as the operation describes it."""
 
     def __init__(self, words: Ints) -> None:
@@ -95,10 +95,10 @@ class Arena:
         part, self.used = self._start + self.used, self.used + self.padded(floats)
         return part
 
-    def take_each(self, copies: Int, floats: Number) -> Rows:
+    def take_each(self, copies: Int, floats: Number) -> Matrix:
         """A part for each of several threads, as the rows of a matrix."""
         size = self.padded(floats)
-        return Rows(self.take(copies * size), size)
+        return Matrix(self.take(copies * size), size)
 
     @staticmethod
     def padded(floats: Number) -> Int:

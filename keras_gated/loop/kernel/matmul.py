@@ -8,7 +8,7 @@ import itertools
 from typing import NamedTuple
 
 from keras_gated.loop.kernel import ir, jit
-from keras_gated.loop.kernel.arrays import Rows
+from keras_gated.loop.kernel.arrays import Matrix
 from keras_gated.loop.kernel.control import Variable, leave, span, when
 from keras_gated.loop.kernel.ir import Floats, Int, Ints, Pointer, minimum, select
 from keras_gated.loop.kernel.threads import Crew
@@ -28,11 +28,11 @@ class Left(NamedTuple):
     column: Int
 
     @classmethod
-    def of(cls, rows: Rows) -> "Left":
+    def of(cls, rows: Matrix) -> "Left":
         return cls(rows.data, rows.stride, ir.as_int(1))
 
     @classmethod
-    def transposed(cls, rows: Rows) -> "Left":
+    def transposed(cls, rows: Matrix) -> "Left":
         return cls(rows.data, ir.as_int(1), rows.stride)
 
 
@@ -45,14 +45,14 @@ def panel() -> int:
     return tile_vectors() * ir.lanes()
 
 
-def packed(data: Floats) -> Rows:
+def packed(data: Floats) -> Matrix:
     """What `pack` wrote, as the right side of `multiply`."""
-    return Rows(data, ir.as_int(0))
+    return Matrix(data, ir.as_int(0))
 
 
 @jit.routine
 def multiply(
-    result: Rows, left: Left, right: Rows, rows: Int, columns: Int, depth: Int, add: Int, turn: Int
+    result: Matrix, left: Left, right: Matrix, rows: Int, columns: Int, depth: Int, add: Int, turn: Int
 ) -> None:
     """Set the result to left @ right, or with `add`, add that. Columns count up to a whole vector.
 
@@ -70,7 +70,7 @@ def multiply(
         for number in span(panels):
             column = select((turn % 2).equals(0), number, panels - 1 - number) * panel()
             own = minimum(width - column, panel())
-            part = Rows(
+            part = Matrix(
                 right.data + select(is_packed, column * depth, column), select(is_packed, own, right.stride)
             )
             for k in span(0, depth, deep):
@@ -90,9 +90,9 @@ def multiply(
 @jit.routine
 def multiply_together(
     crew: Crew,
-    result: Rows,
+    result: Matrix,
     left: Left,
-    right: Rows,
+    right: Matrix,
     rows: Int,
     columns: Int,
     depth: Int,
@@ -147,7 +147,7 @@ def _tiles() -> Ints:
 
 @jit.routine
 def _tile(
-    repeats: Int, result: Rows, left: Left, right: Rows, depth: Int, add: Int, *, rows: int, vectors: int
+    repeats: Int, result: Matrix, left: Left, right: Matrix, depth: Int, add: Int, *, rows: int, vectors: int
 ) -> None:
     """Compute tiles of this shape, one below the other."""
     offsets = [vector * ir.lanes() for vector in range(vectors)]
@@ -181,7 +181,7 @@ def _tile(
 
 
 @jit.routine
-def pack(target: Floats, source: Rows, depth: Int, columns: Int, first: Int, stop: Int) -> None:
+def pack(target: Floats, source: Matrix, depth: Int, columns: Int, first: Int, stop: Int) -> None:
     """Write the panels from `first` to `stop` of a (depth, columns) matrix."""
     width = ir.round_up(columns, ir.lanes())
     for top in span(0, depth, 16):
@@ -196,7 +196,7 @@ def pack(target: Floats, source: Rows, depth: Int, columns: Int, first: Int, sto
 
 
 @jit.routine
-def pack_transposed(target: Floats, source: Rows, depth: Int, columns: Int, first: Int, stop: Int) -> None:
+def pack_transposed(target: Floats, source: Matrix, depth: Int, columns: Int, first: Int, stop: Int) -> None:
     """Like `pack`, for the transpose of a (columns, depth) matrix."""
     lanes = ir.lanes()
     width, square = ir.round_up(columns, lanes), Floats.local(lanes * lanes)

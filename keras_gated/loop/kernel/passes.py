@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras_gated.loop import plain
 from keras_gated.loop.interface import Run
 from keras_gated.loop.kernel import jit, operation, program, threads, tracing
-from keras_gated.loop.kernel.call import Options
+from keras_gated.loop.kernel.call import RunOptions
 from keras_gated.loop.kernel.program import Program
 from keras_gated.loop.kernel.schedule import schedules
 from keras_gated.loop.portable import Passes
@@ -41,7 +41,7 @@ class KernelPasses(Passes):
         self._step = tracing.trace(like.recurrence, like.state)
         self._schedules = schedules(self._step)
         flags = form.mask is not None, form.reverse, form.sequences, form.zero_masked, form.from_zero
-        self._options, self._target = Options(*flags, thread_count()), jit.host()
+        self._options, self._target = RunOptions(*flags, thread_count()), jit.host()
 
     @functools.cached_property
     def forward_program(self) -> Program:

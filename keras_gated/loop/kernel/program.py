@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from keras_gated.loop.kernel import control, forward, ir, jit, memory, reverse, threads
-from keras_gated.loop.kernel.call import Call, Options
-from keras_gated.loop.kernel.graph import Step
+from keras_gated.loop.kernel.call import KernelCall, RunOptions
+from keras_gated.loop.kernel.graph import StepGraph
 from keras_gated.loop.kernel.ir import Target
 from keras_gated.loop.kernel.schedule import Schedule
 
@@ -54,7 +54,9 @@ def head() -> Any:
     return word
 
 
-def build(step: Step, schedule: Schedule, options: Options, is_reverse: bool, target: Target) -> Program:
+def build(
+    step: StepGraph, schedule: Schedule, options: RunOptions, is_reverse: bool, target: Target
+) -> Program:
     """Write a pass, start to compile it unless a layer like this one has, and add it to the list."""
     with jit.LOCK:
         first = head()
@@ -63,7 +65,7 @@ def build(step: Step, schedule: Schedule, options: Options, is_reverse: bool, ta
         numbers = _arrays.setdefault(values.tobytes(), values)
         module = ir.Module(target)
         with control.function(module, "kernel", [ir.Pointer] * 3, ir.Int) as parameters:
-            call = Call(step, schedule, options, numbers.ctypes.data, parameters, is_reverse)
+            call = KernelCall(step, schedule, options, numbers.ctypes.data, parameters, is_reverse)
             inputs = (reverse if is_reverse else forward).write(call)
         digest = hashlib.blake2b(repr((module.text(), target, call.table.values[1:], step.numbers)).encode())
         number = int.from_bytes(digest.digest()[:7])

@@ -4,8 +4,8 @@ Without the flag, the inputs' gradients are not computed, and have no steps.
 """
 
 from keras_gated.loop.kernel import arrays, batch, dense, ir
-from keras_gated.loop.kernel.arrays import Rows
-from keras_gated.loop.kernel.call import CACHED_FLOATS, Buffer, Call
+from keras_gated.loop.kernel.arrays import Matrix
+from keras_gated.loop.kernel.call import CACHED_FLOATS, Buffer, KernelCall
 from keras_gated.loop.kernel.control import Variable, as_long_as, span, when
 from keras_gated.loop.kernel.convolution import Convolution
 from keras_gated.loop.kernel.dense import Dense
@@ -19,7 +19,7 @@ from keras_gated.loop.kernel.worker import Worker, each_shard, named
 FEW_ROWS, MANY_ROWS = 96, 256
 
 
-def write(call: Call) -> int:
+def write(call: KernelCall) -> int:
     """Write the pass, and return its number of inputs."""
     step, schedule, table = call.step, call.schedule, call.table
     d_outputs, d_last = call.tensor(call.output_shape), list(map(call.tensor, call.state_shapes))
@@ -111,7 +111,7 @@ def write(call: Call) -> int:
 
         def end_chunk(first: Int, stop: Int, count: Int) -> None:
             """Take the gradients that no turn waits for."""
-            frames, begun = starts[stop] - starts[first], set()
+            frames, written = starts[stop] - starts[first], set()
             for number, own in products:
                 index = step.maps[step.products[number].map].input
                 d_result = worker.find(chunk, schedule.gradients[number])
@@ -125,10 +125,10 @@ def write(call: Call) -> int:
                         operand,
                         d_result,
                         frames * positions,
-                        one if own in begun else count,
+                        one if own in written else count,
                         count,
                     )
-                    begun.add(own)
+                    written.add(own)
                 if index is None:
                     continue
                 if isinstance(own, Convolution):
@@ -182,12 +182,12 @@ def write(call: Call) -> int:
                 arrays.clear(data, table(step.maps[number].size))
         for number, tensor in enumerate(d_weights):
             place = Place("weight", number)
-            target, one = Rows(tensor.data, table(step.width(place))), ir.as_int(1)
+            target, one = Matrix(tensor.data, table(step.width(place))), ir.as_int(1)
             if place in call.weight_columns.offsets:
-                own_sums = Rows(sums.data + table(call.weight_columns.offsets[place]), sums.stride * 2)
+                own_sums = Matrix(sums.data + table(call.weight_columns.offsets[place]), sums.stride * 2)
                 dense.sum_together(crew, target, own_sums, call.threads, one, one)
             else:
                 arrays.clear(target.data, target.stride)
             for data in (data for n, data in matrices.items() if step.maps[n].weight == number):
-                arrays.add(target, Rows(data, one), one, target.stride)
+                arrays.add(target, Matrix(data, one), one, target.stride)
     return given

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from keras_gated.loop.kernel import derivative
-from keras_gated.loop.kernel.graph import Node, Place, Step, ordered, with_starts
+from keras_gated.loop.kernel.graph import Node, Place, StepGraph, ordered, with_starts
 
 # A value that a later sweep needs is stored for it, if getting it again would take more operations than this.
 REPEATED = 3
 
 
-class Slot(NamedTuple):
+class ColumnRange(NamedTuple):
     """Columns of a stored value, from `start`."""
 
     place: Place
@@ -25,7 +25,7 @@ class Slot(NamedTuple):
 
 
 class Store(NamedTuple):
-    slot: Slot
+    column_range: ColumnRange
     node: Node
 
 
@@ -35,7 +35,7 @@ class Sweep:
 
     width: int
     stores: list[Store] = field(default_factory=list)
-    loads: dict[Node, Slot] = field(default_factory=dict)
+    loads: dict[Node, ColumnRange] = field(default_factory=dict)
 
 
 @dataclass
@@ -65,18 +65,18 @@ class Schedule:
     gradients: list[Place]
 
 
-def schedules(step: Step) -> tuple[Schedule, Schedule]:
+def schedules(step: StepGraph) -> tuple[Schedule, Schedule]:
     """The forward and the reverse schedule."""
     found = derivative.gradients(step)
     operands = [_stores(Place("operand", i), product.operand) for i, product in enumerate(step.products)]
     sources = [_source(step, i) for i in range(len(step.products))]
     needed = [piece for pieces in (*found.values(), *(p.operand for p in step.products)) for piece in pieces]
-    saved = {node: Slot(Place("saved", i)) for i, node in enumerate(derivative.to_save(step, needed))}
+    saved = {node: ColumnRange(Place("saved", i)) for i, node in enumerate(derivative.to_save(step, needed))}
     widths, inner = [node.width or 1 for node in saved], [i for i, own in enumerate(operands) if own]
     new = [store for i, pieces in enumerate(step.new) for store in _stores(Place("new", i), pieces)]
 
     before = {i: operands[i] if sources[i].kind == "operand" else [] for i in inner}
-    stores = [*new, *(Store(slot, node) for node, slot in saved.items())]
+    stores = [*new, *(Store(column_range, node) for node, column_range in saved.items())]
     forward = Schedule(*_order(stores, before, "product", {}, widths), sources, [])
 
     results = [found.pop(Place("product", i)) for i in range(len(step.products))]
@@ -92,11 +92,11 @@ def schedules(step: Step) -> tuple[Schedule, Schedule]:
     stores += [
         store for (kind, i), pieces in found.items() for store in _stores(Place(f"d_{kind}", i), pieces)
     ]
-    known = saved | {store.node: store.slot for store in new}
+    known = saved | {store.node: store.column_range for store in new}
     return forward, Schedule(*_order(stores, before, "d_operand", known, widths), sources, places)
 
 
-def is_zero_at_first(step: Step, product: int) -> bool:
+def is_zero_at_first(step: StepGraph, product: int) -> bool:
     """Whether a product is of a state times anything, so that it is zero if the states are."""
 
     def vanishes(node: Node) -> bool:
@@ -108,10 +108,10 @@ def is_zero_at_first(step: Step, product: int) -> bool:
 
 
 def _stores(place: Place, pieces: Sequence[Node]) -> list[Store]:
-    return [Store(Slot(place, start), piece) for start, piece in with_starts(pieces)]
+    return [Store(ColumnRange(place, start), piece) for start, piece in with_starts(pieces)]
 
 
-def _source(step: Step, product: int) -> Place:
+def _source(step: StepGraph, product: int) -> Place:
     pieces = step.products[product].operand
     place = pieces[0].place if pieces else Place("")
     is_state = place.kind == "state" and step.width(place) == step.width(Place("operand", product))
@@ -123,7 +123,7 @@ def _order(
     stores: Sequence[Store],
     before: Mapping[int, Sequence[Store]],
     result: str,
-    known: Mapping[Node, Slot],
+    known: Mapping[Node, ColumnRange],
     saved: list[int],
 ) -> tuple[list[Stage], list[int], list[int]]:
     """Make stages. A product follows its stores in `before`, and gives a place of kind `result`."""
@@ -147,14 +147,14 @@ def _order(
     stores = list(dict.fromkeys([*stores, *(store for own in before.values() for store in own)]))
     temporaries: list[int] = []
 
-    def temporary(node: Node) -> Slot:
+    def temporary(node: Node) -> ColumnRange:
         temporaries.append(node.width or 1)
-        return Slot(Place("temporary", len(temporaries) - 1))
+        return ColumnRange(Place("temporary", len(temporaries) - 1))
 
     nodes = ordered((store.node for store in stores), known)
     sums = {node: temporary(node) for node in nodes if node.operation == "sum" and node not in known}
     sweeps: dict[tuple[int, int], dict[int, Sweep]] = defaultdict(dict)
-    for store in [*(Store(slot, node) for node, slot in sums.items()), *stores]:
+    for store in [*(Store(column_range, node) for node, column_range in sums.items()), *stores]:
         node = store.node.arguments[0] if is_summed(store) else store.node
         sweeps[level(node)].setdefault(node.width, Sweep(node.width)).stores.append(store)
 
@@ -170,7 +170,10 @@ def _order(
 
 
 def _plan(
-    sweep: Sweep, stored: dict[Node, Slot], computed: dict[Node, Sweep], temporary: Callable[[Node], Slot]
+    sweep: Sweep,
+    stored: dict[Node, ColumnRange],
+    computed: dict[Node, Sweep],
+    temporary: Callable[[Node], ColumnRange],
 ) -> None:
     """Decide what a sweep loads, and have earlier sweeps store what is too costly to compute again."""
     own: set[Node] = set()
@@ -199,11 +202,11 @@ def _plan(
 
     for store in sweep.stores:
         visit(store.node.arguments[0] if is_summed(store) else store.node)
-    for slot, node in sweep.stores:
-        if node.arguments and slot.place.kind in ("new", "operand", "d_product"):
-            stored.setdefault(node, slot)
+    for column_range, node in sweep.stores:
+        if node.arguments and column_range.place.kind in ("new", "operand", "d_product"):
+            stored.setdefault(node, column_range)
 
 
 def is_summed(store: Store) -> bool:
     """Whether this is the store that takes a sum, and not one that copies it."""
-    return store.node.operation == "sum" and store.slot.place.kind == "temporary"
+    return store.node.operation == "sum" and store.column_range.place.kind == "temporary"

@@ -7,12 +7,12 @@ from keras_gated.loop.kernel.control import Variable, span, when
 from keras_gated.loop.kernel.elementary import OPERATIONS
 from keras_gated.loop.kernel.graph import Node, ordered
 from keras_gated.loop.kernel.ir import Bool, Floats, Vector
-from keras_gated.loop.kernel.layout import Table
-from keras_gated.loop.kernel.schedule import Slot, Stage, Sweep, is_summed
+from keras_gated.loop.kernel.layout import SizeTable
+from keras_gated.loop.kernel.schedule import ColumnRange, Stage, Sweep, is_summed
 
 
-def run(stage: Stage, locate: Callable[[Slot], Floats], table: Table, saving: Bool | None) -> None:
-    """Do a stage for one row, whose slots `locate` finds. ("saved", i) is written only if `saving`."""
+def run(stage: Stage, locate: Callable[[ColumnRange], Floats], table: SizeTable, saving: Bool | None) -> None:
+    """Do a stage for one row, whose columns `locate` finds. ("saved", i) is written only if `saving`."""
     for_row: dict[Node, Vector] = {}
     for sweep in stage.sweeps:
         _sweep(sweep, locate, table, saving, for_row)
@@ -29,19 +29,19 @@ def _nodes(sweep: Sweep) -> list[Node]:
 
 def _sweep(
     sweep: Sweep,
-    locate: Callable[[Slot], Floats],
-    table: Table,
+    locate: Callable[[ColumnRange], Floats],
+    table: SizeTable,
     saving: Bool | None,
     for_row: dict[Node, Vector],
 ) -> None:
     nodes = _nodes(sweep)
-    slots = {
-        n: sweep.loads.get(n) or Slot(n.place, n.start)
+    ranges = {
+        n: sweep.loads.get(n) or ColumnRange(n.place, n.start)
         for n in nodes
         if n in sweep.loads or n.operation == "read"
     }
-    sources = {node: locate(slot) for node, slot in slots.items()}
-    targets = [(store, locate(store.slot)) for store in sweep.stores]
+    sources = {node: locate(column_range) for node, column_range in ranges.items()}
+    targets = [(store, locate(store.column_range)) for store in sweep.stores]
 
     def compute(node: Node, values: dict[Node, Vector]) -> Vector:
         if node.operation == "constant":
@@ -53,7 +53,9 @@ def _sweep(
             for_row[node] = sources[node].broadcast() if node in sources else compute(node, for_row)
     if not sweep.width:
         for store, target in targets:
-            with when(saving if saving is not None and store.slot.place.kind == "saved" else Bool("true")):
+            with when(
+                saving if saving is not None and store.column_range.place.kind == "saved" else Bool("true")
+            ):
                 target.store_one(for_row[store.node])
         return
 
@@ -67,14 +69,14 @@ def _sweep(
         for store, target in targets:
             if is_summed(store):
                 sums[store.node].value += ir.select(mask, values[store.node.arguments[0]], 0)
-            elif store.slot.place.kind == "d_weight":
+            elif store.column_range.place.kind == "d_weight":
                 (target + column).update((target + column).load() + values[store.node], mask)
-            elif store.slot.place.kind != "saved":
+            elif store.column_range.place.kind != "saved":
                 (target + column).update(values[store.node], mask)
         if saving is not None:
             with when(saving):
                 for store, target in targets:
-                    if store.slot.place.kind == "saved":
+                    if store.column_range.place.kind == "saved":
                         (target + column).update(values[store.node], mask)
     for store, target in targets:
         if is_summed(store):

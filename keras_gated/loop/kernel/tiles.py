@@ -15,7 +15,7 @@ import numpy as np
 
 from keras_gated.loop import winograd
 from keras_gated.loop.kernel import ir, jit, matmul
-from keras_gated.loop.kernel.arrays import Rows
+from keras_gated.loop.kernel.arrays import Matrix
 from keras_gated.loop.kernel.control import Variable, span, when
 from keras_gated.loop.kernel.ir import Floats, Int, Ints, Number, Vector, Words
 from keras_gated.loop.kernel.matmul import Left
@@ -27,7 +27,7 @@ DIRECT: Form = ((1, 1), (1, 1))
 
 
 def points_of(form: Form) -> int:
-    return math.prod(window + outputs - 1 for window, outputs in form)
+    return math.prod(kernel_shape + outputs - 1 for kernel_shape, outputs in form)
 
 
 class Tiling(NamedTuple):
@@ -55,7 +55,7 @@ class Tiling(NamedTuple):
     block: Int
     reads: Words
     writes: Words
-    kernels: Rows
+    kernels: Matrix
     zeros: Floats
     narrow: Int
     wide: Int
@@ -64,9 +64,9 @@ class Tiling(NamedTuple):
     def depth(self) -> Int:
         return self.taps * self.channels
 
-    def matrices(self, start: Floats, stride: Int) -> Rows:
+    def matrices(self, start: Floats, stride: Int) -> Matrix:
         """A matrix for each point, each as a row."""
-        return Rows(start, self.block * stride + 16)
+        return Matrix(start, self.block * stride + 16)
 
     def size(self, form: Form, reverse: bool) -> Int:
         """The floats of a thread's working memory."""
@@ -76,7 +76,7 @@ class Tiling(NamedTuple):
             + self.narrow
         )
 
-    def parts(self, work: Floats, form: Form) -> tuple[Floats, Rows, Rows, Rows]:
+    def parts(self, work: Floats, form: Form) -> tuple[Floats, Matrix, Matrix, Matrix]:
         """A row for what falls outside the frame, and the products' results, operands and gradients."""
         results = self.matrices(work + (self.wide + self.narrow), self.wide)
         operands = self.matrices(results.row(points_of(form)), self.narrow)
@@ -121,8 +121,8 @@ def _matrices(form: Form, which: int, transposed: bool = False) -> list[np.ndarr
 @jit.routine
 def _exchange(
     own: Tiling,
-    frames: Rows,
-    points: Rows,
+    frames: Matrix,
+    points: Matrix,
     spare: Floats,
     first: Int,
     count: Int,
@@ -169,7 +169,7 @@ def _exchange(
 
 @jit.routine
 def convolve(
-    crew: Crew, own: Tiling, work: Rows, result: Rows, operand: Rows, frames: Int, *, form: Form
+    crew: Crew, own: Tiling, work: Matrix, result: Matrix, operand: Matrix, frames: Int, *, form: Form
 ) -> None:
     total, zero = frames * own.tiles, ir.as_int(0)
 
@@ -180,9 +180,9 @@ def convolve(
             count = ir.minimum(block, stop - start)
             _exchange(own, operand, operands, spare, start, count, form=form, inputs=True, inward=True)
             for point in span(points_of(form)):
-                target = result.below(start) if form == DIRECT else Rows(results.row(point), own.wide)
+                target = result.below(start) if form == DIRECT else Matrix(results.row(point), own.wide)
                 left, right = (
-                    Left.of(Rows(operands.row(point), own.narrow)),
+                    Left.of(Matrix(operands.row(point), own.narrow)),
                     matmul.packed(own.kernels.row(point)),
                 )
                 matmul.multiply(target, left, right, count, own.width, own.depth, zero, zero)
@@ -198,11 +198,11 @@ def convolve(
 def pull_back(
     crew: Crew,
     own: Tiling,
-    work: Rows,
-    d_kernels: Rows,
-    d_result: Rows,
-    operand: Rows,
-    d_operand: Rows,
+    work: Matrix,
+    d_kernels: Matrix,
+    d_result: Matrix,
+    operand: Matrix,
+    d_operand: Matrix,
     frames: Int,
     to_operand: Int,
     *,
@@ -226,11 +226,11 @@ def pull_back(
             if form != DIRECT:
                 _exchange(own, d_result, d_results, spare, start, count, form=form, inputs=False, inward=True)
             for point in span(points_of(form)):
-                d = d_result.below(start) if form == DIRECT else Rows(d_results.row(point), own.wide)
-                d_kernel = Rows(d_kernels.row(task), own.wide).below(point * own.depth)
+                d = d_result.below(start) if form == DIRECT else Matrix(d_results.row(point), own.wide)
+                d_kernel = Matrix(d_kernels.row(task), own.wide).below(point * own.depth)
                 matmul.multiply(
                     d_kernel,
-                    Left.transposed(Rows(operands.row(point), own.narrow)),
+                    Left.transposed(Matrix(operands.row(point), own.narrow)),
                     d,
                     own.depth,
                     own.width,
@@ -240,7 +240,7 @@ def pull_back(
                 )
                 with when(to_operand > 0):
                     target, right = (
-                        Rows(d_operands.row(point), own.narrow),
+                        Matrix(d_operands.row(point), own.narrow),
                         matmul.packed(own.kernels.row(point)),
                     )
                     matmul.multiply(target, Left.of(d), right, count, own.depth, own.width, zero, zero)
@@ -255,22 +255,22 @@ def pull_back(
 
 @jit.routine
 def transform_kernel(
-    crew: Crew, own: Tiling, points: Rows, copies: Int, kernel: Floats, *, form: Form, reverse: bool
+    crew: Crew, own: Tiling, points: Matrix, copies: Int, kernel: Floats, *, form: Form, reverse: bool
 ) -> None:
     """Make the points' kernels, as one matrix. In reverse, sum copies of their gradient into the kernel's."""
-    area, depth = math.prod(window for window, _ in form), own.depth
+    area, depth = math.prod(kernel_shape for kernel_shape, _ in form), own.depth
 
     def part(_: Int, first: Int, stop: Int) -> None:
         for row in span(first, stop):
-            source = Rows(
+            source = Matrix(
                 kernel + (row // own.channels * area * own.channels + row % own.channels) * own.width,
                 own.channels * own.width,
             )
             for column in span(0, own.width, ir.lanes()):
                 mask, plain = ir.first_lanes(own.width - column), source.beside(column)
-                spread = Rows(points.data + (row * own.wide + column), depth * own.wide)
+                spread = Matrix(points.data + (row * own.wide + column), depth * own.wide)
 
-                def total(point: Number, spread: Rows = spread) -> Vector:
+                def total(point: Number, spread: Matrix = spread) -> Vector:
                     value = Variable(spread.row(point).load())
                     for copy in span(1, copies):
                         value.value += (spread.row(point) + copy * points.stride).load()
@@ -290,8 +290,8 @@ def transform_kernel(
 
 @jit.routine
 def list_positions(table: Words, axes: Ints) -> None:
-    """Fill in `reads` or `writes`, from the seven numbers of each of three axes that `Axis` names."""
-    at, known = Variable(0), [Axis(*(axes[7 * axis + field] for field in range(7))) for axis in range(3)]
+    """Fill in `reads` or `writes`, from the seven numbers of each of three axes that `PatchAxis` names."""
+    at, known = Variable(0), [PatchAxis(*(axes[7 * axis + field] for field in range(7))) for axis in range(3)]
 
     def walk(levels: list[tuple[int, Int, Int]], coordinates: list[Int]) -> None:
         if not levels:
@@ -315,7 +315,7 @@ def list_positions(table: Words, axes: Ints) -> None:
     )
 
 
-class Axis(NamedTuple):
+class PatchAxis(NamedTuple):
     """How patches lie along an axis: one every `pitch` from -`margin`, each of `taps` runs of `points`."""
 
     size: Int
@@ -327,9 +327,9 @@ class Axis(NamedTuple):
     points: Int
 
 
-def _reader(rows: Rows, mask: ir.Mask) -> Callable[[Number], Vector]:
+def _reader(rows: Matrix, mask: ir.Mask) -> Callable[[Number], Vector]:
     return lambda index: rows.row(index).load(mask)
 
 
-def _writer(rows: Rows, mask: ir.Mask | None = None) -> Callable[[Number, Vector], None]:
+def _writer(rows: Matrix, mask: ir.Mask | None = None) -> Callable[[Number, Vector], None]:
     return lambda index, value: rows.row(index).store(value, mask)

@@ -1,4 +1,4 @@
-"""Runs a cell's step on placeholders, and translates its TensorFlow operations into a `Step`."""
+"""Runs a cell's step on placeholders, and translates its TensorFlow operations into a `StepGraph`."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras_gated import private_tf
 from keras_gated.cells.linear import Geometry
 from keras_gated.cells.recurrence import Recurrence
-from keras_gated.loop.kernel.graph import Graph, Map, Node, Place, Product, Step, with_starts
+from keras_gated.loop.kernel.graph import Graph, Map, Node, Place, Product, StepGraph, with_starts
 from keras_gated.loop.kernel.translations import (
     ELEMENTWISE,
     REARRANGEMENTS,
@@ -32,10 +32,12 @@ class _View(NamedTuple):
     positions: np.ndarray
 
 
-def trace(recurrence: Recurrence, state: Tensors) -> Step:
+def trace(recurrence: Recurrence, state: Tensors) -> StepGraph:
     """Raise UnsupportedError if the step does anything that the kernel cannot."""
     rank = len(state[0].shape) - 2
-    fed = [(feed, index) for index, feed in enumerate(recurrence.feeds) if feed is not None]
+    fed = [
+        (input_map, index) for index, input_map in enumerate(recurrence.input_maps) if input_map is not None
+    ]
     linears = [*fed, *((linear, None) for linear in recurrence.maps)]
     maps = [
         Map(m.geometry, tuple(m.kernel.shape[:-2]), m.kernel.shape[-2], m.kernel.shape[-1], index)
@@ -62,8 +64,11 @@ def trace(recurrence: Recurrence, state: Tensors) -> Step:
 
     with private_tf.unrecorded(), private_tf.FuncGraph("step").as_default() as graph:
         weights = [placeholder(shape, number) for number, shape in enumerate(shapes)]
-        feeds = {index: apply(number, None) for number, (_, index) in enumerate(fed)}
-        xs = [feeds[i] if i in feeds else rows(width, Place("input", i)) for i, width in enumerate(widths[0])]
+        input_maps = {index: apply(number, None) for number, (_, index) in enumerate(fed)}
+        xs = [
+            input_maps[i] if i in input_maps else rows(width, Place("input", i))
+            for i, width in enumerate(widths[0])
+        ]
         old, constants = (
             [rows(w, Place(kind, i)) for i, w in enumerate(own)]
             for kind, own in (("state", widths[1]), ("constant", widths[2]))
@@ -86,7 +91,7 @@ def trace(recurrence: Recurrence, state: Tensors) -> Step:
     cuts: dict[Place, set[int]] = defaultdict(set)
     while True:
         known = sum(map(len, cuts.values()))
-        step = Step(Graph(), rank, widths[0], widths[1], widths[2], shapes, list(maps))
+        step = StepGraph(Graph(), rank, widths[0], widths[1], widths[2], shapes, list(maps))
         step.products = [Product(number, ()) for number in range(len(fed))]
         translator = _Translator(step, sources, cuts)
         step.new = [translator.whole(tensor) for tensor in new]
@@ -95,7 +100,7 @@ def trace(recurrence: Recurrence, state: Tensors) -> Step:
 
 
 class _Translator:
-    def __init__(self, step: Step, sources: dict[Any, Any], cuts: dict[Place, set[int]]) -> None:
+    def __init__(self, step: StepGraph, sources: dict[Any, Any], cuts: dict[Place, set[int]]) -> None:
         self._step, self._graph, self._sources, self._cuts = step, step.graph, sources, cuts
         self._known: dict[Any, Pieces | _View] = {}
         self._columns = functools.cache(self._cut)

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from keras_gated.loop.kernel import arrays, batch, ir, matmul, sweeps
-from keras_gated.loop.kernel.arrays import Rows
-from keras_gated.loop.kernel.batch import Shard
-from keras_gated.loop.kernel.call import Buffer, Call
+from keras_gated.loop.kernel.arrays import Matrix
+from keras_gated.loop.kernel.batch import RowShare
+from keras_gated.loop.kernel.call import Buffer, KernelCall
 from keras_gated.loop.kernel.control import span, when
 from keras_gated.loop.kernel.graph import Place
 from keras_gated.loop.kernel.ir import Bool, Floats, Int, Ints, select
-from keras_gated.loop.kernel.schedule import Slot, Stage
+from keras_gated.loop.kernel.schedule import ColumnRange, Stage
 from keras_gated.loop.kernel.threads import Crew
 
 # Gradients of biases are summed over this many rows at a time, to keep their rounding error small.
@@ -19,25 +19,25 @@ SUMMED_ROWS = 1024
 class Worker:
     """Writes the code of one shard."""
 
-    def __init__(self, call: Call, shard: Shard, crew: Crew, before: Ints) -> None:
+    def __init__(self, call: KernelCall, shard: RowShare, crew: Crew, before: Ints) -> None:
         self.call, self.shard, self.crew, self._before = call, shard, crew, before
         self.thread = shard.number * crew.size
 
     def own(self, buffers: Buffer) -> Buffer:
         return Buffer(
             buffers.columns,
-            Rows(buffers.rows.row(self.shard.number), self.call.table(buffers.columns.stride)),
+            Matrix(buffers.rows.row(self.shard.number), self.call.table(buffers.columns.stride)),
         )
 
-    def find(self, buffer: Buffer, place: Place) -> Rows:
+    def find(self, buffer: Buffer, place: Place) -> Matrix:
         return buffer.rows.beside(self.call.table(buffer.columns.offsets[place]))
 
     def kept(self, data: Floats) -> tuple[Buffer, Buffer]:
         """This shard's states, those before the first turn first, and its saved values."""
         call, (rows, steps) = self.call, (self._before[0], self._before[1])
-        states = Buffer(call.state_columns, Rows(data, call.table(call.state_columns.stride)))
+        states = Buffer(call.state_columns, Matrix(data, call.table(call.state_columns.stride)))
         saved = Buffer(
-            call.saved_columns, Rows(data + call.kept_states, call.table(call.saved_columns.width))
+            call.saved_columns, Matrix(data + call.kept_states, call.table(call.saved_columns.width))
         )
         return states.below((rows + steps) * call.positions), saved.below(steps * call.positions)
 
@@ -63,7 +63,7 @@ class Worker:
         buffers: Mapping[Place, tuple[Buffer, Place]],
         rows: Int,
         saving: Bool | None = None,
-        d_weights: Rows | None = None,
+        d_weights: Matrix | None = None,
     ) -> None:
         """Do a stage. `buffers` has each place's buffer and name there; `d_weights` two rows a thread."""
         if not stage.sweeps:
@@ -71,27 +71,31 @@ class Worker:
         call, table = self.call, self.call.table
         constants = self.own(call.constant_buffers)
         buffers = {**buffers, **{place: (constants, place) for place in constants.columns.offsets}}
-        sums = any(store.slot.place.kind == "d_weight" for sweep in stage.sweeps for store in sweep.stores)
+        sums = any(
+            store.column_range.place.kind == "d_weight" for sweep in stage.sweeps for store in sweep.stores
+        )
 
         def part(task: Int, first: Int, stop: Int) -> None:
             partial = d_weights.row((self.thread + task) * 2 + 1) if d_weights else None
 
-            def locate(slot: Slot, row: Int) -> Floats:
-                kind, number = slot.place
+            def locate(column_range: ColumnRange, row: Int) -> Floats:
+                kind, number = column_range.place
                 if kind == "numbers":
-                    return call.numbers + table(slot.start)
+                    return call.numbers + table(column_range.start)
                 if kind in ("weight", "d_weight"):
                     start = partial if partial is not None and kind == "d_weight" else call.weight_row
-                    return start + table(call.weight_columns.offsets[Place("weight", number)] + slot.start)
-                buffer, name = buffers[slot.place]
+                    return start + table(
+                        call.weight_columns.offsets[Place("weight", number)] + column_range.start
+                    )
+                buffer, name = buffers[column_range.place]
                 if id(buffer) not in starts:
                     starts[id(buffer)] = buffer.rows.row(row)
-                return starts[id(buffer)] + table(buffer.columns.offsets[name] + slot.start)
+                return starts[id(buffer)] + table(buffer.columns.offsets[name] + column_range.start)
 
             for top in span(first, stop, SUMMED_ROWS):
                 for row in span(top, ir.minimum(top + SUMMED_ROWS, stop)):
                     starts: dict[int, Floats] = {}
-                    sweeps.run(stage, lambda slot: locate(slot, row), table, saving)  # noqa: B023
+                    sweeps.run(stage, lambda column_range: locate(column_range, row), table, saving)  # noqa: B023
                 if d_weights and partial is not None and sums:
                     arrays.drain(
                         d_weights.row((self.thread + task) * 2), partial, table(call.weight_columns.width)
@@ -106,11 +110,11 @@ def named(buffer: Buffer, kind: str | None = None) -> dict[Place, tuple[Buffer, 
     return {Place(kind or place.kind, place.number): (buffer, place) for place in buffer.columns.offsets}
 
 
-def each_shard(call: Call, crew: Crew, body: Callable[[Worker], None]) -> None:
+def each_shard(call: KernelCall, crew: Crew, body: Callable[[Worker], None]) -> None:
     leaders, group = crew.split(call.shards)
 
     def run(number: Int) -> None:
-        shard = Shard(call.batch, number, call.shards, Ints.at(call.shard_starts.row(number)))
+        shard = RowShare(call.batch, number, call.shards, Ints.at(call.shard_starts.row(number)))
         worker = Worker(call, shard, group(number), batch.begin(shard))
         for index, (tensor, width) in enumerate(zip(call.constants, call.step.constants, strict=True)):
             own = worker.find(worker.own(call.constant_buffers), Place("constant", index))

@@ -34,13 +34,14 @@ def _recurrent(layer: keras.Layer) -> list[keras.Layer]:
 def _loop(layer: Any, model: keras.Layer) -> str:
     if not isinstance(layer, RNN):
         return "Keras's own loop, as it is a stock layer. `kg.convert` puts ours in its place"
-    if not layer.native:
+    if not layer.has_our_cell:
         return "plain loop, as its cell is not a `kg.Cell`"
     if ON_TENSORFLOW and getattr(model, "jit_compile", False):
         return "plain loop, as the model was compiled with `jit_compile`"
     cell = layer.cell
     frame = [
-        (window - 1) * rate + 1 for window, rate in zip(cell.window, cell.geometry.dilation, strict=True)
+        (kernel_shape - 1) * rate + 1
+        for kernel_shape, rate in zip(cell.kernel_shape, cell.geometry.dilation, strict=True)
     ]
     x = ops.zeros([1, 1, *frame, cell.input_shape_built[-1]], layer.compute_dtype)
     choice = choose(layer.bind(x, layer.starting_state(x, None), None))
@@ -51,9 +52,9 @@ def _batching(model: keras.Layer) -> list[str]:
     if not ON_TENSORFLOW or not private.declared_inputs(model):
         return []
     from keras_gated import probes
+    from keras_gated.padding.dry_run import dry_run
     from keras_gated.padding.labels import Clock
     from keras_gated.padding.padded import PaddedCall
-    from keras_gated.padding.rehearsal import rehearse
 
     specs = probes.input_specs(model)
     clocks = [
@@ -61,6 +62,6 @@ def _batching(model: keras.Layer) -> list[str]:
     ]
     if not any(clocks):
         return ["Batches: every sequence has the same length, as the inputs' shapes are fixed."]
-    if unsafe := rehearse(lambda: PaddedCall(model), specs, clocks)[0].unsafe:
+    if unsafe := dry_run(lambda: PaddedCall(model), specs, clocks)[0].unsafe:
         return [f"Batches: only sequences of equal length share one, as {unsafe}."]
     return ["Batches: sequences of any lengths share one, as padding can reach no result."]

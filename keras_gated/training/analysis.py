@@ -9,15 +9,15 @@ import tensorflow as tf
 
 from keras_gated import nests, private
 from keras_gated.padding.carry import Carry
+from keras_gated.padding.dry_run import dry_run, inputs_read
 from keras_gated.padding.labels import Clock
 from keras_gated.padding.padded import PaddedCall
-from keras_gated.padding.rehearsal import inputs_read, rehearse
 from keras_gated.padding.stand_ins import on_plain_loop, stateless
 from keras_gated.training.check import padding_fault
 from serving.signature import Resize
 
 
-class Source(NamedTuple):
+class StepSource(NamedTuple):
     """The first flat input whose steps a tensor has, and what layers made of their number.
 
     The tokens of each text count as one more input, after the others.
@@ -27,7 +27,7 @@ class Source(NamedTuple):
     resizes: tuple[Resize, ...]
 
 
-class Survey(NamedTuple):
+class Analysis(NamedTuple):
     """How a model treats inputs of one form. All but `timed` are empty if no steps matter.
 
     Attributes:
@@ -42,8 +42,8 @@ class Survey(NamedTuple):
     """
 
     timed: tuple[bool, ...]
-    inputs: Sequence[Source | None] = ()
-    outputs: Sequence[Source | None] = ()
+    inputs: Sequence[StepSource | None] = ()
+    outputs: Sequence[StepSource | None] = ()
     output_specs: Any = None
     min_steps: Sequence[int] = ()
     unsafe: str = ""
@@ -51,31 +51,35 @@ class Survey(NamedTuple):
     count_tokens: Callable[..., list[tf.Tensor]] | None = None
 
 
-class Surveyor:
-    """Surveys one model, once for each form of input."""
+class Analyser:
+    """Analyses one model, once for each form of input."""
 
     def __init__(self, model: keras.Model) -> None:
         self.model = model
-        self._known: dict[str, Survey] = {}
+        self._known: dict[str, Analysis] = {}
         self._faults: dict[str, str] = {}
 
-    def __call__(self, specs: Any, ragged: Sequence[bool], windowed: bool, by_step: bool) -> Survey:
+    def __call__(self, specs: Any, ragged: Sequence[bool], windowed: bool, by_step: bool) -> Analysis:
         """With `by_step`, the steps matter even where all sequences have as many."""
         key = repr((specs, ragged, windowed, by_step))
         if key not in self._known:
-            self._known[key] = self._survey(specs, tuple(ragged), windowed, by_step)
+            self._known[key] = self._analyse(specs, tuple(ragged), windowed, by_step)
         return self._known[key]
 
     def checked(
-        self, survey: Survey, specs: Any, ragged: Sequence[bool], sample: Callable[[], list[list[np.ndarray]]]
-    ) -> Survey:
-        """The survey, with whatever a trial on some records finds that padding changes."""
+        self,
+        analysis: Analysis,
+        specs: Any,
+        ragged: Sequence[bool],
+        sample: Callable[[], list[list[np.ndarray]]],
+    ) -> Analysis:
+        """The analysis, with whatever a trial on some records finds that padding changes."""
         key = repr((specs, ragged))
-        if key not in self._faults and not survey.unsafe:
+        if key not in self._faults and not analysis.unsafe:
             self._faults[key] = padding_fault(self.model, specs, ragged, sample())
-        return survey._replace(unsafe=survey.unsafe or self._faults[key])
+        return analysis._replace(unsafe=analysis.unsafe or self._faults[key])
 
-    def _survey(self, specs: Any, timed: tuple[bool, ...], windowed: bool, by_step: bool) -> Survey:
+    def _analyse(self, specs: Any, timed: tuple[bool, ...], windowed: bool, by_step: bool) -> Analysis:
         model = self.model
         if not model.built:
             tf.function(model, autograph=False).get_concrete_function(specs)
@@ -84,15 +88,15 @@ class Surveyor:
             timed = tuple(a or b for a, b in zip(timed, read, strict=True))
         has_text = any(type(layer) is keras.layers.TextVectorization for layer in private.all_layers(model))
         if not (windowed or by_step or any(timed) or has_text):
-            return Survey(timed)
+            return Analysis(timed)
         carry = Carry() if windowed else None
         clocks = [Clock(None) if is_time else None for is_time in timed]
-        call, inputs, outputs = rehearse(lambda: PaddedCall(model, carry), specs, clocks, training=True)
+        call, inputs, outputs = dry_run(lambda: PaddedCall(model, carry), specs, clocks, training=True)
         clocks += call.texts
         roots = [clock and clock.root for clock in clocks]
         own, found = (
             [
-                Source(roots.index(clock.source), clock.resizes) if clock else None
+                StepSource(roots.index(clock.source), clock.resizes) if clock else None
                 for clock in map(call.clock_of, tensors)
             ]
             for tensors in (inputs, keras.tree.flatten(outputs))
@@ -103,7 +107,7 @@ class Surveyor:
                 call.looks_ahead or call.unsafe or "the outputs have other steps than the inputs" * is_resized
             )
             cause = cause or "its steps are the tokens of a text" * has_text
-            if cause or not carry.slots:
+            if cause or not carry.carried:
                 cause = cause or "no recurrent layer reads the inputs' steps"
                 raise ValueError(f"Sequences cannot be cut into windows, as {cause}. Train without `window`.")
         least = [call.min_steps(clock) if clock else 0 for clock in clocks]
@@ -117,4 +121,4 @@ class Surveyor:
         counter = (
             tf.function(count_tokens, keras.tree.flatten(specs), autograph=False) if call.texts else None
         )
-        return Survey(timed, own, found, nests.specs(outputs), least, call.unsafe, carried, counter)
+        return Analysis(timed, own, found, nests.specs(outputs), least, call.unsafe, carried, counter)

@@ -1,4 +1,8 @@
-"""The `keras-gated` command."""
+"""The `keras-gated` command.
+
+It lies outside the package, whose import loads TensorFlow, so that it can first answer `--help` and quieten
+TensorFlow's log.
+"""
 
 import argparse
 import importlib

@@ -12,7 +12,7 @@ from serving.runtime.records import Record
 from serving.signature import Tensor
 
 
-class Books:
+class Accounts:
     """Counts a job's records in and out.
 
     Attributes:

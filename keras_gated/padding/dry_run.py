@@ -10,12 +10,12 @@ from keras_gated.padding.labels import Clock
 from keras_gated.padding.padded import PaddedCall
 from keras_gated.padding.stand_ins import on_plain_loop
 
-Call = TypeVar("Call", bound=PaddedCall)
+AnyCall = TypeVar("AnyCall", bound=PaddedCall)
 
 
-def rehearse(
-    new_call: Callable[[], Call], specs: Any, clocks: Sequence[Clock | None], training: bool = False
-) -> tuple[Call, list[tf.Tensor], Any]:
+def dry_run(
+    new_call: Callable[[], AnyCall], specs: Any, clocks: Sequence[Clock | None], training: bool = False
+) -> tuple[AnyCall, list[tf.Tensor], Any]:
     """Trace a model on nested specs. Return the call, its flat inputs and its outputs."""
     found: list[Any] = []
 
@@ -31,7 +31,7 @@ def rehearse(
 def inputs_read(new_call: Callable[[], PaddedCall], specs: Any) -> tuple[list[bool], list[bool]]:
     """For each input, whether a recurrent layer steps along its axis 1, and whether one starts from it."""
     clocks = [Clock(None) if spec.shape.rank > 1 else None for spec in keras.tree.flatten(specs)]
-    call, _, _ = rehearse(new_call, specs, clocks)
+    call, _, _ = dry_run(new_call, specs, clocks)
 
     def among(group: Sequence[Clock]) -> list[bool]:
         return [clock is not None and any(clock.root is other.source for other in group) for clock in clocks]

@@ -13,7 +13,7 @@ import numpy as np
 from serving.signature import State
 
 
-class Layout:
+class StateLayout:
     """Where each state lies in the bytes. There is one object for each set of types and shapes."""
 
     def __init__(self, parts: Sequence[tuple[np.dtype, tuple[int, ...]]]) -> None:
@@ -21,17 +21,17 @@ class Layout:
         self.fields = self.dtype.names or ()
 
 
-Carry = tuple[Layout, bytes]
+PackedState = tuple[StateLayout, bytes]
 
-_layout = functools.lru_cache(maxsize=1024)(Layout)
+_layout = functools.lru_cache(maxsize=1024)(StateLayout)
 
 
-def initial(states: Sequence[State]) -> Carry:
+def initial(states: Sequence[State]) -> PackedState:
     """The state of a new stream: zeros, with free axes at size 1."""
     return pack([np.zeros((1, *(n or 1 for n in state.shape)), state.dtype) for state in states])[0]
 
 
-def pack(blocks: Sequence[np.ndarray]) -> list[Carry]:
+def pack(blocks: Sequence[np.ndarray]) -> list[PackedState]:
     """Split a batch of each state into a carry for each row."""
     layout = _layout(tuple([(block.dtype, block.shape[1:]) for block in blocks]))
     if not blocks or len(blocks[0]) == 1:
@@ -42,7 +42,7 @@ def pack(blocks: Sequence[np.ndarray]) -> list[Carry]:
     return list(zip(repeat(layout), rows.view(f"V{rows.itemsize}").tolist()))
 
 
-def unpack(carries: Sequence[Carry]) -> list[np.ndarray]:
+def unpack(carries: Sequence[PackedState]) -> list[np.ndarray]:
     """Join carries of one layout into a read-only batch of each state."""
     layout = carries[0][0]
     rows = np.frombuffer(b"".join([carry[1] for carry in carries]), layout.dtype)
