@@ -179,8 +179,8 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
         shape = self.inward(input_shape)
         if len(shape) != len(self.kernel_shape) + 2 or shape[-1] is None:
             raise ValueError(
-                f"A step of '{self.name}' takes {len(self.kernel_shape) + 2} axes and a known number of channels. "
-                f"Received a step of shape {tuple(input_shape)}."
+                f"A step of '{self.name}' takes {len(self.kernel_shape) + 2} axes and a known number of "
+                f"channels. Received a step of shape {tuple(input_shape)}."
             )
         self.input_shape_built = tuple(shape)
         self.add_weights(shape[-1])

@@ -13,7 +13,10 @@ PerAxis = int | Sequence[int]
 
 
 class Convolutional(Cell):
-    """Makes a cell convolutional: `class ConvMyCell(kg.Convolutional, MyCell)`.
+    """Makes a cell convolutional: `class ConvMyCell(kg.Convolutional, MyCell)`. Its maps become:
+
+        W x = convolve(x, kernel)
+        U h = convolve(h, recurrent_kernel)
 
     Both kernels gain the leading axes `kernel_size`. As in Keras's ConvLSTM, `strides`, `padding` and
     `dilation_rate` apply to the input alone, and dropout draws a mask for each gate.

@@ -294,7 +294,7 @@ def _attention_heads(model: keras.Model) -> int:
             heads.append(layer.num_query_heads)
         elif isinstance(layer, keras.layers.Attention):
             scale = getattr(layer, "scale", None)
-            heads.append(scale.shape[0] if scale is not None and scale.shape else 1)
+            heads.append(scale.shape[0] if scale is not None and len(scale.shape) else 1)
     return max(heads)
 
 

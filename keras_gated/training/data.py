@@ -143,8 +143,9 @@ class Records(Data):
             has_no_steps = output.shape[1:].is_fully_defined()
             if target.is_ragged and has_no_steps and kind == "steps" and losses.are_stock(analyser.model):
                 raise ValueError(
-                    f"The targets differ in length, but the model gives {tuple(output.shape[1:])} for a whole "
-                    "sequence. Set return_sequences=True on its last recurrent layer, or give one target each."
+                    f"The targets differ in length, but the model gives {tuple(output.shape[1:])} for a "
+                    "whole sequence. Set return_sequences=True on its last recurrent layer, or give each "
+                    "sequence one target."
                 )
         whole = [self._is_whole(*each) for each in zip(targets, sources, kinds, strict=True)]
         self._lay_out(specs, analysis, ragged, whole)

@@ -131,7 +131,7 @@ class Gatherer:
             if not feed.has_steps:
                 changes = (
                     ((block[:-1] != block[1:]) & ((block[:-1] == block[:-1]) | (block[1:] == block[1:])))
-                    .reshape(len(paired), block[0].size // len(feed.columns), len(feed.columns))
+                    .reshape(len(paired), block[:1].size // len(feed.columns), len(feed.columns))
                     .any(1)
                 )
                 for step in np.flatnonzero(paired & sound[:-1] & changes.any(1)).tolist():

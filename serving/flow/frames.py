@@ -60,10 +60,12 @@ class Clip:
     Attributes:
         files: The images in order, or the one video.
         count: The number of frames. A video's is what its header says, and may be wrong.
+        rate: Frames a second.
     """
 
     files: Sequence[Path]
     count: int
+    rate: float = 25.0
 
     @classmethod
     def open(cls, paths: Sequence[str | os.PathLike[str]]) -> "Clip":
@@ -83,7 +85,8 @@ class Clip:
                 raise ServingError(
                     f"{files[0]} is damaged or not a video. Give a video, a folder or two images."
                 )
-            return cls(files, max(0, int(video.get(cv2.CAP_PROP_FRAME_COUNT))))
+            count, rate = int(video.get(cv2.CAP_PROP_FRAME_COUNT)), video.get(cv2.CAP_PROP_FPS)
+            return cls(files, max(0, count), rate if 0 < rate <= 1000 else cls.rate)
         if len(files) < 2:
             raise ServingError(
                 f"Flow needs two frames, and {paths[0]} gives {len(files)}. Add another image."

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import os
+import secrets
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -93,6 +94,8 @@ class Model:
                 helper.result()
 
     def _open(self, threads: int) -> onnxruntime.InferenceSession:
+        if self.signature.is_random:  # or every session of this process would draw the same numbers
+            onnxruntime.set_seed(secrets.randbits(31))
         content = session.with_inputs(self.content, self.signature.promoted)
         return session.open_session(content, self.path, threads, self.providers, self._is_shared)
 

@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import keras_gated as kg
+import keras_gated_cli as cli
 import serving
-from keras_gated import cli
 from tests.registry import alone, assert_close, ragged, randomized
 
 NAMES, RECORDS = ["speed", "load", "heat"], ragged([4, 2, 5, 3], 3)

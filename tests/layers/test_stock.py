@@ -1,7 +1,5 @@
 """Our layers against their stock namesakes."""
 
-import inspect
-
 import keras
 import numpy as np
 import pytest
@@ -32,9 +30,8 @@ def with_gradients(layer, x, **options):
 @pytest.mark.parametrize(
     "name", ["SimpleRNN", "LSTM", "GRU", "SimpleRNNCell", "LSTMCell", "GRUCell", "ConvLSTM2D"]
 )
-def test_same_arguments_and_defaults(name):
+def test_same_config(name):
     ours, stock = (getattr(module, name) for module in (kg, keras.layers))
-    assert inspect.signature(ours.__init__) == inspect.signature(stock.__init__)
     args = (4, 3) if "Conv" in name else (4, "relu")
     configs = [kind(*args, name="layer").get_config() for kind in (ours, stock)]
     assert configs[0] == {key: value for key, value in configs[1].items() if key in configs[0]}

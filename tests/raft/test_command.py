@@ -8,6 +8,7 @@ import pytest
 from keras_gated.raft import moving_textures
 from serving.cli import main
 from serving.flow.formats import read_flow, to_colours, write_flow
+from serving.flow.frames import Clip
 from serving.flow.images import read_image
 
 SCENE = moving_textures(1, (64, 100))[0][0][0].astype(np.uint8)
@@ -51,6 +52,14 @@ def test_a_folder_in_natural_order_or_a_video(flow, estimator, source, names):
     np.testing.assert_allclose([read_flow(f"out/{name}.flo") for name in names], expected, atol=1e-4)
 
 
+@pytest.mark.parametrize(("name", "tolerance"), [("out.mkv", 0.01), ("out.mp4", 8), ("out.avi", 8)])
+def test_a_video_from_a_video(flow, estimator, name, tolerance):
+    assert flow(f"clip.avi -q -o {name} --max-flow 9") == (0, "")
+    clip, expected = Clip.open([name]), [to_colours(own, 9) for own in estimator.track(FRAMES, 2)]
+    assert clip.rate == 10 and len(list(clip)) == 2
+    assert np.abs(np.array(list(clip), float) - expected).mean() < tolerance
+
+
 def test_scores(flow, estimator):
     truth = estimator.estimate(*FRAMES[1:], 2)
     truth[:16] += (3, 4)
@@ -72,7 +81,8 @@ def test_scores(flow, estimator):
         ("frames/f9.png other.png -o out", "differ in size: 80 x 64 and 100 x 64"),
         ("frames/f9.png frames/f9.png frames/f10.png -o out", "2 frames are named f9"),
         ("frames -o out.flo", "must be a folder"),
-        ("clip.avi -o out.mp4", "must be a folder"),
+        ("clip.avi -o out.mp4 --format flo", "must be a folder"),
+        ("clip.avi -o clip.avi", "could replace the input"),
         ("frames/f9.png frames/f10.png -o out.txt", "a format's own suffix"),
         ("frames/f9.png frames/f10.png -o out.jpg --format kitti", "a format's own suffix"),
         ("frames/f9.png frames/f10.png -o frames/f10.png", "could replace the input"),

@@ -89,6 +89,11 @@ class _Errors(logging.Handler):
         self.messages.append(record.getMessage().splitlines()[0] + cause)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """TensorFlow warns that it cannot store the model's lookup tables, which the graph does not use."""
+    return "table_initializer" not in record.getMessage()
+
+
 def to_onnx(
     function: Callable[..., dict[str, tf.Tensor]], inputs: Sequence[tf.TensorSpec]
 ) -> onnx.ModelProto:
@@ -117,11 +122,13 @@ def to_onnx(
     log, errors = logging.getLogger("tf2onnx"), _Errors()
     propagate, log.propagate = log.propagate, False
     log.addHandler(errors)
+    tf.get_logger().addFilter(_is_news)
     try:
         anonymous = [tf.TensorSpec(spec.shape, spec.dtype, f"input_{i}") for i, spec in enumerate(inputs)]
         traced = tf.function(flat, anonymous, autograph=False)
         model, _ = tf2onnx.convert.from_function(traced, anonymous, opset=OPSET, custom_op_handlers=handlers)
     finally:
+        tf.get_logger().removeFilter(_is_news)
         log.removeHandler(errors)
         log.propagate = propagate
     if errors.messages:
