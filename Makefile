@@ -49,7 +49,8 @@ oldest: .venv/installed-dev
 
 bench: .venv/installed-dev $(patsubst %,.peers/%/installed,torch jax torchvision litserve mlserver)
 	$(BIN)/python -m benchmarks
-	$(BIN)/python -m benchmarks.sweep --seed 2 --chart docs/sweep.png
+	$(BIN)/python -m benchmarks.sweep --seed 6 --chart docs/sweep.png
+	$(BIN)/python -m benchmarks.exports
 	$(BIN)/python -m benchmarks.serve
 	$(BIN)/python -m benchmarks.flow
 

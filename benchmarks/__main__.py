@@ -9,7 +9,6 @@ from benchmarks.measure import peak_flops
 
 PARTS = {
     "dense": "dense.main",
-    "other-shapes": "dense.other_shapes",
     "epochs": "epochs.main",
     "jobs": "jobs.compare.training",
     "jobs-served": "jobs.compare.serving",

@@ -11,6 +11,7 @@ from benchmarks.fresh import in_new_process
 from benchmarks.measure import interleave, print_table
 
 ROWS, FEATURES, UNITS = 32, 32, 64
+pad = partial(keras.utils.pad_sequences, dtype="float32", padding="post")
 
 
 def build(module, name: str, *before: keras.Layer) -> keras.Model:
@@ -61,15 +62,18 @@ def ragged(ours: bool, name: str) -> tuple[float, float]:
     x = [random.normal(size=(steps, FEATURES)).astype("float32") for steps in lengths]
     y = np.array([sequence[-1, :1] for sequence in x])
     model = build(kg, name) if ours else build(keras.layers, name, keras.layers.Masking())
-    x = x if ours else keras.utils.pad_sequences(x, dtype="float32", padding="post")
-    runner, before = kg.Trainer(model) if ours else model, model.get_weights()
-    start = time.perf_counter()
-    runner.fit(x, y, batch_size=ROWS, epochs=2, verbose=0)
+    before, start = model.get_weights(), time.perf_counter()
+    if ours:
+        (trainer := kg.Trainer(model)).fit(x, y, batch_size=ROWS, epochs=2, verbose=0)
+    else:
+        buckets = random.permutation(np.argsort(lengths).reshape(-1, ROWS))
+        batches = [(pad([x[index] for index in bucket]), y[bucket]) for bucket in buckets]
+        model.fit((b for b in batches * 3), steps_per_epoch=len(batches), epochs=2, shuffle=False, verbose=0)
     seconds = time.perf_counter() - start
     model.set_weights(before)
-    return seconds, runner.evaluate(x[:64], y[:64])["loss"] if ours else model.evaluate(
-        x[:64], y[:64], verbose=0
-    )
+    if ours:
+        return seconds, trainer.evaluate(x[:64], y[:64])["loss"]
+    return seconds, model.evaluate(pad(x[:64]), y[:64], verbose=0)
 
 
 def compare(run, name: str, rounds: int) -> dict[str, float]:
@@ -93,7 +97,7 @@ def main(names=("LSTM", "GRU")) -> None:
         for title, run, rounds in (
             ("`model.fit`, every batch another length", varying, 3),
             ("`model.fit`, padded and a quarter full", padded, 1),
-            ("`Trainer` on lists; `fit` on padded", ragged, 1),
+            ("`Trainer` on lists; `fit` on buckets", ragged, 1),
         ):
             ours, stock = compare(run, name, rounds).values()
             rows.append([title, name, f"{ours:.1f}", f"{stock:.1f}", f"{stock / ours:.2f}x"])

@@ -1,5 +1,6 @@
-"""Files written by the first release, which every later one must open. Never write them again."""
+"""Files written in each version of each format, which later releases must open. Never write them again."""
 
+import lzma
 import shutil
 from pathlib import Path
 
@@ -31,3 +32,24 @@ def test_a_checkpoint(tmp_path):
     """It holds the first of three epochs."""
     resumed = runs.train(checkpoint=shutil.copy(STORED / "checkpoint.npz", tmp_path))
     assert_close(resumed, runs.train(), 1e-4)
+
+
+def test_a_checkpoint_inside_a_pass_over_the_data(tmp_path):
+    resumed = runs.train(steps_per_epoch=2, checkpoint=shutil.copy(STORED / "checkpoint-2.npz", tmp_path))
+    assert_close(resumed, runs.train(steps_per_epoch=2), 1e-4)
+
+
+def test_an_export_with_text_a_stride_and_classes():
+    predictor, texts = serving.Predictor(STORED / "text-3.onnx"), ["The cat sat, on the mat!", "cat sat"]
+    in_keras = np.array([[0.000562, -0.146131], [-0.144741, -0.047041], [-0.192121, -0.031014]])
+    assert_close(predictor.predict(texts)[0], in_keras)
+    assert predictor.classify(texts)[0] == ["no", "yes", "yes"]
+
+
+def test_a_raft_export(tmp_path):
+    """A real RAFT-small, whose weights repeat so that it packs small. Every fourth pixel's flow is stored."""
+    (tmp_path / "raft.onnx").write_bytes(lzma.decompress((STORED / "raft.onnx.xz").read_bytes()))
+    scene = np.random.default_rng(0).integers(0, 256, (64, 66, 3), np.uint8)
+    estimator, pair = serving.FlowEstimator(tmp_path / "raft.onnx"), (scene[:, 2:], scene[:, :-2])
+    for flow in (estimator.estimate(*pair), next(estimator.track(pair))):
+        assert_close(flow[::4, ::4], np.load(STORED / "raft-flow.npy"), 2e-3)

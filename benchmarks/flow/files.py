@@ -42,7 +42,7 @@ def weights(size: str) -> Path:
             from keras_gated.raft import RAFT, checkpoints
 
             tensors = checkpoints.read(Path(os.environ["KERAS_GATED_DATA"], "raft", "raft-small.npz"))
-            names = [pair for slot in checkpoints.slots(RAFT(size)) for pair in slot.names]
+            names = [pair for own in checkpoints.assignments(RAFT(size)) for pair in own.names]
             np.savez(path, **{vision: tensors[authors] for authors, vision in names})
             return
         with torchvision() as call:

@@ -21,6 +21,7 @@ PARTS = {
     "soak": "over_http",
     "generate": "generation",
     "beams": "generation",
+    "tasks": "tasks",
 }
 
 

@@ -78,8 +78,11 @@ def size_of(tensors: StateDict) -> str:
 
 def load(model: Any, tensors: StateDict, source: object) -> None:
     """Set every weight of a RAFT, or raise ValueError naming the tensors that are wrong and set none."""
-    places = list(slots(model))
-    layouts = [{pair[side]: slot.shape for slot in places for pair in slot.names} for side in (0, 1)]
+    places = list(assignments(model))
+    layouts = [
+        {pair[side]: assignment.shape for assignment in places for pair in assignment.names}
+        for side in (0, 1)
+    ]
     side = max((0, 1), key=lambda side: len(layouts[side].keys() & tensors.keys()))
     shapes = layouts[side]
 
@@ -106,13 +109,13 @@ def load(model: Any, tensors: StateDict, source: object) -> None:
         raise ValueError(
             "\n  ".join([f"{source} does not hold RAFT-{model.size} in {layout} layout.", *lines])
         )
-    for slot in places:
-        values = slot.convert(*(tensors[pair[side]] for pair in slot.names))
-        for variable, value in zip(slot.variables, values, strict=True):
+    for assignment in places:
+        values = assignment.convert(*(tensors[pair[side]] for pair in assignment.names))
+        for variable, value in zip(assignment.variables, values, strict=True):
             variable.assign(value)
 
 
-def slots(model: Any) -> Iterator[Assignment]:
+def assignments(model: Any) -> Iterator[Assignment]:
     """Where each tensor of a checkpoint goes."""
     yield from _encoder(model.feature_encoder, "fnet", "feature_encoder")
     yield from _encoder(model.context_encoder, "cnet", "context_encoder")

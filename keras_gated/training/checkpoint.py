@@ -13,6 +13,7 @@ import numpy as np
 from keras_gated import private
 from keras_gated.training.step import Means
 from serving.atomic import replacing
+from serving.errors import newer_format
 
 FORMAT = 2  # adds a position in the data that the epoch and the batch do not imply
 # What Keras's EarlyStopping, ReduceLROnPlateau and ModelCheckpoint remember between epochs.
@@ -101,9 +102,7 @@ class Checkpoint:
                 f"{self.path} is not a checkpoint, or is damaged. Choose another path."
             ) from error
         if header["format"] > FORMAT:
-            raise ValueError(
-                f"{self.path} has format {header['format']}, newer than {FORMAT}. Upgrade keras-gated."
-            )
+            raise newer_format(self.path, header["format"], FORMAT)
 
         def stored(prefix: str) -> list[np.ndarray]:
             return [

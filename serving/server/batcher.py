@@ -48,10 +48,15 @@ class Batcher:
         self._threads, self._lanes = threads, [_Lane(bound) for bound in (*LANES, 0)]
         self._pool = ThreadPoolExecutor(threads * len(self._lanes), thread_name_prefix="batch")
 
-    def submit(self, work: Work, kind: Hashable, item: Any, seconds: float) -> asyncio.Future[Any]:
-        """Have `work` done on `item`, along with those of any waiting jobs of the same kind."""
+    def submit(
+        self, work: Work, kind: Hashable, item: Any, seconds: float, share: float = 1
+    ) -> asyncio.Future[Any]:
+        """Have `work` done on `item`, along with those of any waiting jobs of the same kind.
+
+        It takes about `seconds` alone, and adds a `share` of that to a batch.
+        """
         loop, lane = asyncio.get_running_loop(), self._lanes[bisect(LANES, seconds)]
-        lane.waiting.append(job := _Job(work, kind, item, seconds, loop.create_future()))
+        lane.waiting.append(job := _Job(work, kind, item, seconds * share, loop.create_future()))
         if lane.running < self._threads and not lane.is_due:
             lane.is_due = True
             loop.call_soon(self._dispatch, lane)  # after the other requests of this turn of the loop

@@ -1,7 +1,7 @@
 """Takes a request through its model, in batches that it shares with others."""
 
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from serving import jsonio
@@ -18,6 +18,7 @@ from serving.server.served import ROW_SECONDS, Served
 
 # Rough costs in seconds, which decide only where work runs: of a value, of writing one as JSON, of a string.
 VALUE, JSON_VALUE, STRING = 1e-9, 3e-8, 1e-5
+LABEL, SEARCH_STEP, BEAM_STEP = 2e-7, 5e-5, 5e-7  # of decoding a step
 # Generations run for this long at a time. Then new ones join them, and their tokens go out.
 SLICE_SECONDS = 2e-3
 
@@ -49,21 +50,36 @@ class Inference:
                 stream.lend(records[0])
             if isinstance(task, Continue):
                 await self._continue(model, task, records, on_slice)
-            else:
+            elif isinstance(task, OnePass):
                 seconds = sum([model.seconds(record.arrays) for record in records])
                 kind = model, stream is None
                 await self._batcher.submit(partial(self._run, model), kind, records, seconds)
                 if type(task) is not Predict or len(model.outputs) > len(model.signature.outputs):
-                    raise_fault(records)
-                    await call(_decoding_seconds(task, records), task.decode, model.engine, records)  # type: ignore[attr-defined]
+                    await self._decode(model, task, records)
             size = sum([output.size for record in records for output in record.outputs])
             is_ranked = any(wishes.classification for wishes in request.outputs.values())
-            await call(size * (1e-6 if is_ranked else VALUE) + len(part) * 2e-6, rows.keep, records)
+            await call(size * (5 * LABEL if is_ranked else VALUE) + len(part) * 2e-6, rows.keep, records)
         size *= len(rows.parts)
         answer = await call(size * JSON_VALUE, lambda: protocol.encode(model.about, request, rows.blocks()))
         if stream:
             stream.keep(records[0])
         return answer
+
+    async def _decode(self, model: Served, task: OnePass, records: list[Record]) -> None:
+        def together(requests: list[list[Record]], _: bool) -> None:
+            task.decode(model.engine, [record for own in requests for record in own])
+
+        raise_fault(records)
+        steps = [len(output) for record in records for output in record.outputs if output.ndim > 1]
+        if (
+            beams := getattr(task, "beam_size", 1)
+        ) > 1:  # a step of a search takes hardly longer for many rows
+            seconds = max(steps) * SEARCH_STEP + sum(steps) * beams * BEAM_STEP
+            share = sum(steps) * beams * BEAM_STEP / seconds
+            await self._batcher.submit(together, (model, task), records, seconds, share)
+        else:
+            seconds = len(records) * ROW_SECONDS + sum(steps) * LABEL
+            await self._batcher.call(seconds, task.decode, model.engine, records)
 
     async def _continue(
         self, model: Served, task: Continue, records: list[Record], on_slice: OnSlice
@@ -97,9 +113,8 @@ class Inference:
         self._on_batch(model.name, sum(rollout.rows for rollout in rollouts))
         while rollouts and time.perf_counter() < deadline:
             advance(rollouts, session)
-            if any(record.fault for rollout in rollouts for record in rollout.records):
-                return
-            rollouts = [rollout for rollout in rollouts if not rollout.is_done]
+            # One that has dropped a record at fault has begun anew, and no longer has the others' shapes.
+            rollouts = [rollout for rollout in rollouts if not (rollout.is_done or rollout.has_faults)]
 
     def _joined(self, model: Served, requests: list[list[Record]]) -> list[Record]:
         records = [record for own in requests for record in own]
@@ -138,8 +153,3 @@ def _reading_seconds(model: Served, request: protocol.Request) -> float:
     if not model.engine.takes_text:
         return sum([block.size for block in request.tensors.values()]) * VALUE
     return request.size * 1e-7 + sum(block.size for block in request.tensors.values()) * STRING
-
-
-def _decoding_seconds(task: object, records: Sequence[Record]) -> float:
-    steps = sum(len(output) for record in records for output in record.outputs if output.ndim > 1)
-    return len(records) * ROW_SECONDS + steps * (1e-4 if getattr(task, "beam_size", 1) > 1 else 2e-7)

@@ -281,3 +281,16 @@ def test_what_onnx_cannot_do_to_text_is_named(tmp_path):
     with pytest.raises(ValueError, match="takes token ids"):
         kg.export_litert(model, tmp_path / "model.tflite")
     assert kg.export_saved_model(model, tmp_path / "saved").max_error < 1e-5
+
+
+def test_a_text_category_without_steps_in_a_long_table(tmp_path):
+    x, kind = keras.Input((None, 1), name="load"), keras.Input((), dtype="string", name="kind")
+    start = layers.Embedding(3, 4)(layers.StringLookup(vocabulary=["shop", "home"])(kind))
+    model = trainable_randomized(keras.Model([x, kind], kg.GRU(4)(x, initial_state=start)))
+    (tmp_path / "in.csv").write_text("id,time,kind,load\na,1,home,2\na,2,home,3\nb,1,shop,1\nb,2,home,1\n")
+    path, bad = kg.export_onnx(model, tmp_path / "model.onnx").path, tmp_path / "bad.jsonl"
+    assert (
+        serving.predict_file(path, tmp_path / "in.csv", tmp_path / "out.parquet", rejects=bad).rejected == 1
+    )
+    expected = model([tf.constant([[[2.0], [3.0]]]), tf.constant(["home"])])
+    assert_close(np.stack(pd.read_parquet(tmp_path / "out.parquet")["output"]), expected)

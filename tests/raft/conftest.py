@@ -44,12 +44,12 @@ def random_tensors():
 
     def make(size, layout):
         random, tensors = np.random.default_rng(0), {}
-        for slot in checkpoints.slots(RAFT(size)):
-            for name in (pair[layout] for pair in slot.names):
-                if len(slot.shape) > 1:
-                    values = random.normal(0, np.prod(slot.shape[1:]) ** -0.5, slot.shape)
+        for assignment in checkpoints.assignments(RAFT(size)):
+            for name in (pair[layout] for pair in assignment.names):
+                if len(assignment.shape) > 1:
+                    values = random.normal(0, np.prod(assignment.shape[1:]) ** -0.5, assignment.shape)
                 else:
-                    values = random.normal(name.endswith(("weight", "running_var")), 0.15, slot.shape)
+                    values = random.normal(name.endswith(("weight", "running_var")), 0.15, assignment.shape)
                 tensors[name] = values.astype(np.float32)
         return tensors
 

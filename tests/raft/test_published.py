@@ -67,12 +67,16 @@ def test_large_matches_torchvision_in_inference_and_in_training(peer_python, che
         loss = SequenceLoss()(truth, flows)
     np.testing.assert_allclose(flows, theirs["flows"], atol=1e-3)
     assert float(loss) == pytest.approx(theirs["loss"], rel=1e-5)
-    slots = [slot for slot in checkpoints.slots(model) if slot.variables[0].trainable]
-    for slot, gradients in zip(slots, tape.gradient(loss, [slot.variables for slot in slots]), strict=True):
-        wanted = slot.convert(*(theirs[vision] for _, vision in slot.names))
+    assignments = [
+        assignment for assignment in checkpoints.assignments(model) if assignment.variables[0].trainable
+    ]
+    for assignment, gradients in zip(
+        assignments, tape.gradient(loss, [assignment.variables for assignment in assignments]), strict=True
+    ):
+        wanted = assignment.convert(*(theirs[vision] for _, vision in assignment.names))
         for got, want in zip(keras.tree.flatten(gradients), wanted, strict=True):
             # A ReLU that rounding tips the other way moves single entries, so compare the whole.
-            assert np.linalg.norm(got - want) < 1e-2 * np.linalg.norm(want) + 1e-5, slot.names
+            assert np.linalg.norm(got - want) < 1e-2 * np.linalg.norm(want) + 1e-5, assignment.names
 
 
 READ_PTH = """

@@ -52,6 +52,7 @@ class Rollout:
     Attributes:
         records: Those without a fault.
         is_done: Whether they have their results as their `outputs`.
+        has_faults: Whether any record has dropped out.
         feeds: The model's inputs for the next step.
         chosen: For each step so far, which of `records` got a token, and the tokens. A search fills it in.
     """
@@ -65,7 +66,7 @@ class Rollout:
     ) -> None:
         self.feedback, self.records, self._begin, self._outputs = feedback, records, search, outputs
         self.states = [state.name for state in feedback.engine.signature.states]
-        self.is_done = False
+        self.is_done = self.has_faults = False
         self._restart()
 
     @property
@@ -110,6 +111,7 @@ class Rollout:
         except RecordError as error:
             record = self.records[int(self._owners[error.index or 0])]
             record.outputs, record.fault = (), error.cause
+            self.has_faults = True
             return False
         feeds, source = self.feeds, self.feedback.input
         if rows is not None:

@@ -1,5 +1,6 @@
 """Reads a model's scores for classes or tokens, which may be logits or probabilities."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ def are_probabilities(scores: np.ndarray) -> bool:
 def likeliest(scores: np.ndarray) -> np.ndarray:
     """Each line's best class. Raises RecordError, with the line, if its score is not finite."""
     best = scores.argmax(axis=1)  # a NaN counts as the largest
+    if len(best) == 1 and math.isfinite(scores[0, best[0]]):  # as for most requests to a server
+        return best
     if not (finite := np.isfinite(scores[np.arange(len(best)), best])).all():
         raise RecordError("the model's scores are not finite.", int(finite.argmin()))
     return best
