@@ -6,13 +6,14 @@ fixed pattern that Keras is given too.
 """
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import private_tf
+from keras_gated import onnx_ops, private_tf
 from keras_gated.tensors import dimensions
 
 _DRAWS = {
@@ -36,6 +37,7 @@ class RandomDraws:
 
     def __init__(self) -> None:
         self.is_fixed, self.is_drawn, self._is_replacing = True, False, False
+        self._numbers = itertools.count(1)
 
     def replacing(self) -> contextlib.AbstractContextManager[None]:
         """Replace the draws in the function that is being traced."""
@@ -77,7 +79,9 @@ class RandomDraws:
     def _values(self, shape: Any, kind: str) -> tf.Tensor:
         if not self.is_fixed:
             draw = tf.raw_ops.RandomUniform if kind == "uniform" else tf.raw_ops.RandomStandardNormal
-            return draw(shape=shape, dtype=tf.float32)
+            # tf2onnx would merge draws that look alike. `to_onnx` removes the seeds that tell them apart.
+            seed = next(self._numbers) if onnx_ops.is_for_onnx() else 0
+            return draw(shape=shape, dtype=tf.float32, seed2=seed)
         # The pattern varies along a fixed last axis alone, so it is the same in any batch or chunk.
         zeros = tf.fill(shape, 0.0)
         width = (zeros.shape[-1] or 1) if zeros.shape.rank else 1

@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
 from keras import layers, ops
 from onnxruntime.quantization import quantize_dynamic
 
@@ -79,7 +80,44 @@ def test_a_sampling_layer_stays_random_and_keeps_its_seed(tmp_path):
     for y in (*fresh, saved(x).numpy()):
         np.testing.assert_allclose(y.mean(0), model.layers[0](x[:1])[0], atol=0.04)
         np.testing.assert_allclose(y.std(0), 0.5, atol=0.04)
-    assert not np.array_equal(*fresh)
+
+
+def draws(x):
+    """Noise of each kind twice, in shapes that follow the batch and in fixed ones."""
+    shape, zeros = ops.shape(x), ops.zeros_like(x)
+    kinds = [
+        lambda: keras.random.normal(shape),
+        lambda: keras.random.normal(shape, 1.0, 2.0),
+        lambda: keras.random.uniform(shape, -1.0, 3.0),
+        lambda: tf.random.uniform(shape, -1.0, 3.0),
+        lambda: keras.random.truncated_normal(shape),
+        lambda: keras.random.dropout(zeros + 1, 0.5),
+        lambda: zeros + tf.random.uniform((64,), -1.0, 3.0),
+        lambda: zeros + tf.random.normal((64,), 1.0, 2.0),
+    ]
+    return ops.stack([kind() for kind in kinds for _ in "12"], 1)
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.tflite", "saved"])
+def test_draws_are_independent_within_a_file_and_between_its_readers(name, tmp_path):
+    x = keras.Input((None, 3), name="x")
+    model = keras.Model(x, layers.Lambda(draws, output_shape=(16, 64))(kg.GRU(64)(x)))
+    path, x = tmp_path / name, normal(1, 2, 3)
+    {"model.onnx": kg.export_onnx, "model.tflite": kg.export_litert, "saved": kg.export_saved_model}[name](
+        model, path
+    )
+
+    def reader():
+        if name == "model.onnx":
+            return serving.Predictor(path).predict
+        if name == "saved":
+            return tf.saved_model.load(path)
+        runner = Interpreter(str(path)).get_signature_runner()
+        return lambda x: runner(x=x)["output"]
+
+    found = [np.concatenate([run(x)[0] for _ in range(50)], 1) for run in (reader(), reader())]
+    assert_close(np.corrcoef(np.concatenate(found)), np.eye(32), 0.15)
+    assert np.mean(np.abs(found[0][8]) == 2) < 0.001  # a truncated draw is made again, and not cut
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,18 @@ def to_onnx(
     new = [*(spec.name for spec in inputs), *names]
     _rename(model.graph, {name: f"{name}:inner" for name in new} | dict(zip(old, new, strict=True)))
     settle_loop_weights(model.graph)
+    _remove_seeds(model.graph)
     return model
+
+
+def _remove_seeds(graph: onnx.GraphProto) -> None:
+    """tf2onnx gives every draw a seed, with which each session would draw the same numbers."""
+    for node in graph.node:
+        for attribute in list(node.attribute):
+            if attribute.HasField("g"):
+                _remove_seeds(attribute.g)
+            elif attribute.name == "seed":
+                node.attribute.remove(attribute)
 
 
 def _rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:
