@@ -80,37 +80,22 @@ class Binding:
     def recurrence(self, x: Tensor, state: Tensors, noise: Noise | None, start: int) -> Recurrence:
         """See `Cell.recurrence`."""
         cell, usage, dtype = self.cell, self._usage(), keras.backend.standardize_dtype(state[0].dtype)
-        units, rank = cell.units, len(cell.kernel_shape)
         training, noise = noise is not None, noise or Noise((), (), ())
+        has_steps = len(x.shape) == len(cell.kernel_shape) + 3
         with private.AutocastScope(None):
-            kernel, recurrent, *others = (
-                _read(w, dtype) for w in (cell.kernel, cell.recurrent_kernel, *usage.kernels)
-            )
             biases = (None, None) if cell.layer_norm else _biases(cell, dtype)
-        if x.shape[-1] != kernel.shape[-2]:
-            kernel = kernel[..., start : start + x.shape[-1], :]
-        for mask in noise.recurrent_kernel:
-            recurrent = recurrent * mask
-
-        has_steps = len(x.shape) == rank + 3
         inputs = [x * ops.cast(m[:, None] if has_steps else m, x.dtype) for m in noise.inputs] or [x]
-        input_map, width = Linear(cell.geometry, kernel, biases[0]), kernel.shape[-1] // len(inputs)
-        input_maps: list[Linear | None] = [
-            input_map.columns(i * width, (i + 1) * width) for i in range(len(inputs))
-        ]
+        input_maps = self._input_maps(x, start, len(inputs), biases[0], dtype)
         draws = noises.zoneout_draws(cell, x, state, has_steps) if training else []
-
         # With a dropout mask for each gate, the gates cannot share a product.
         apart = len(noise.state) > 1
         pieces = [(g, g + 1) for g in range(len(cell.gates))] if apart else sorted({*usage.blocks.values()})
-        whole = Linear(Geometry.same(rank), recurrent, biases[1])
-        maps = [whole.columns(a * units, b * units) for a, b in pieces]
-        maps += [Linear(Geometry.same(rank), ops.reshape(k, [*[1] * rank, *k.shape])) for k in others]
+        maps = self._state_maps(pieces, usage.kernels, noise, biases[1], dtype)
         step = _Step(cell, usage._replace(cache={}), pieces, len(input_maps), dtype)
         return Recurrence(
             step,
             inputs + draws,
-            input_maps + [None] * len(draws),
+            [*input_maps, *[None] * len(draws)],
             maps,
             usage.weights,
             noise.state,
@@ -118,6 +103,33 @@ class Binding:
             training,
             usage.cache,
         )
+
+    def _input_maps(self, x: Tensor, start: int, count: int, bias: Tensor | None, dtype: str) -> list[Linear]:
+        """The kernel's rows for the channels of `x`, in a map for each of `count` dropout masks."""
+        with private.AutocastScope(None):
+            kernel = _read(self.cell.kernel, dtype)
+        if x.shape[-1] != kernel.shape[-2]:
+            kernel = kernel[..., start : start + x.shape[-1], :]
+        whole, width = Linear(self.cell.geometry, kernel, bias), kernel.shape[-1] // count
+        return [whole.columns(i * width, (i + 1) * width) for i in range(count)]
+
+    def _state_maps(
+        self,
+        pieces: list[GateRange],
+        own: list[keras.Variable],
+        noise: Noise,
+        bias: Tensor | None,
+        dtype: str,
+    ) -> list[Linear]:
+        """The recurrent kernel's map for each range of gates, and then a map for each of the cell's own."""
+        units, rank = self.cell.units, len(self.cell.kernel_shape)
+        with private.AutocastScope(None):
+            recurrent, *others = (_read(w, dtype) for w in (self.cell.recurrent_kernel, *own))
+        for mask in noise.recurrent_kernel:
+            recurrent = recurrent * mask
+        whole = Linear(Geometry.same(rank), recurrent, bias)
+        maps = [whole.columns(a * units, b * units) for a, b in pieces]
+        return maps + [Linear(Geometry.same(rank), ops.reshape(k, [*[1] * rank, *k.shape])) for k in others]
 
     def _usage(self) -> _Usage:
         now, known = _attributes(self.cell), self._known

@@ -18,10 +18,10 @@ from keras_gated.export.noise import RandomDraws
 from keras_gated.export.onnx import operators, planar
 from keras_gated.export.text import TextInputs
 from keras_gated.layers.bidirectional import halves, is_ours, merge
-from keras_gated.layers.rnn import RNN
+from keras_gated.layers.rnn import RNN, Start
 from keras_gated.loop import plain
 from keras_gated.loop.interface import Result, Run
-from keras_gated.padding.carry import Carry, Resumed
+from keras_gated.padding.carry import Carry
 from keras_gated.padding.labels import Clock
 from keras_gated.padding.padded import PaddedCall, describe
 from keras_gated.padding.stand_ins import original
@@ -132,17 +132,14 @@ class ExportedCall(PaddedCall):
 
         parts = [part for part, _ in halves(layer)]
         x, pair = parts[0].inward(sequences, 2), len(parts) > 1
-        states = [part.starting_state(x, given) for part, given in halves(layer, initial_state)]
-        zero = [part.starts_at_zero(given) for part, given in halves(layer, initial_state)]
-        has_stepped = [True if is_zero else None for is_zero in zero]
+        starts = [part.start(x, given) for part, given in halves(layer, initial_state)]
         if mask is not None or (parts[0].zero_output_for_mask and not layer.return_sequences):
             mask, lengths = without_padding(mask, lengths, x), None
         forward_only = not pair and not layer.go_backwards and carry is None
         if forward_only and layer.return_sequences and not layer.return_state and operators.obstacle(layer):
             lengths = None  # padding comes last, so it reaches only outputs that are trimmed
-        resumed = None if carry is None else Resumed(carry, layer, states[0], zero[0])
-        if resumed:
-            states, zero, has_stepped = [resumed.state], [False], [has_stepped[0] or resumed.has_stepped]
+        if carry is not None:
+            starts = [carry.resume(layer, starts[0], mask, lengths)]
 
         rates = [getattr(part, name, 0) for part in private.all_layers(layer) for name in RATES]
         if training and any(keras.tree.flatten(rates)):
@@ -150,16 +147,10 @@ class ExportedCall(PaddedCall):
                 Route(layer.name, "Loop", "it is called with training=True, so its dropout stays")
             ] = None
             valid, loop = without_padding(mask, lengths, x), functools.partial(self._loop, is_noisy=True)
-            found = [part.run(x, s, valid, True, loop=loop) for part, s in zip(parts, states, strict=True)]
+            results = [p.run(x, s, valid, True, pair, loop) for p, s in zip(parts, starts, strict=True)]
         else:
-            found = self._run(layer.name, parts, x, states, zero, mask, lengths)
-        if resumed:
-            stepped = tf.reduce_any(mask, 1) if mask is not None else None if lengths is None else lengths > 0
-            resumed.keep(found[0].state, stepped)
-        results = [
-            part.results(r, mask, flag, in_order=pair)
-            for part, r, flag in zip(parts, found, has_stepped, strict=True)
-        ]
+            found = self._run(layer.name, parts, x, starts, mask, lengths)
+            results = [p.finish(s, r, mask, pair) for p, s, r in zip(parts, starts, found, strict=True)]
         return merge(layer, results) if pair else results[0]
 
     def _loop(self, run: Run, is_noisy: bool = False) -> Result:
@@ -172,29 +163,22 @@ class ExportedCall(PaddedCall):
         return plain.loop(run, hoist=self.onnx)
 
     def _run(
-        self,
-        name: str,
-        parts: Sequence[RNN],
-        x: tf.Tensor,
-        states: Any,
-        zero: list[bool],
-        mask: Any,
-        lengths: Any,
+        self, name: str, parts: Sequence[RNN], x: tf.Tensor, starts: Sequence[Start], mask: Any, lengths: Any
     ) -> list[Result]:
         """Choose a route and run it. See `operators.loops`."""
-        each = list(zip(parts, states, zero, strict=True))
+        each = list(zip(parts, starts, strict=True))
 
         def loop() -> list[Result]:
             valid = without_padding(mask, lengths, x)
-            return [self._loop(part.bind(x, state, valid)) for part, state, _ in each]
+            return [self._loop(part.bind(x, start.state, valid)) for part, start in each]
 
         def operator() -> list[Result]:
-            runs = [part.bind(x, state, mask, from_zero=z) for part, state, z in each]
+            runs = [part.bind(x, start.state, mask, from_zero=start.is_zero) for part, start in each]
             keeps_memory = len(parts[0].cell.states) > 1 and (parts[0].return_state or self.carry is not None)
             return operators.loops(runs, lengths, self.lowering.has_lengths if mask is None else keeps_memory)
 
         if len(parts) > 1 and not operators.can_pair(*parts):
-            return [self._run(f"{name}/{p.name}", [p], x, [s], [z], mask, lengths)[0] for p, s, z in each]
+            return [self._run(f"{name}/{p.name}", [p], x, [s], mask, lengths)[0] for p, s in each]
         obstacle = (
             operators.obstacle(parts[0]) if self.onnx else f"{self.lowering.target} runs its own operations"
         )

@@ -1,7 +1,8 @@
 """`RNN`: runs a cell over time."""
 
 import contextlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
@@ -14,6 +15,23 @@ from keras_gated.loop.interface import Loop, Result, Run
 from keras_gated.tensors import ON_TENSORFLOW, Tensor, Tensors, dimensions, reverse_steps
 
 STOCK_MASKING = (False, True, "with_state")
+
+
+class Start(NamedTuple):
+    """Where a run starts.
+
+    Attributes:
+        state: The flat state. Its first tensor is the last output.
+        is_zero: Whether that is sure to be all zeros.
+        has_stepped: The rows that had a valid step in an earlier chunk; None for none. True means that it
+            makes no difference, as the first chunk starts at zero.
+        keep: Stores the run's last state for the next run.
+    """
+
+    state: Tensors
+    is_zero: bool = False
+    has_stepped: Any = None
+    keep: Callable[[Tensors], None] | None = None
 
 
 def step_mask(mask: Any) -> Any:
@@ -161,19 +179,16 @@ class RNN(keras.layers.RNN):
     ) -> Any:
         """With `in_order`, a layer that goes backwards returns its steps in the order of the inputs."""
         mask, x = mask_of(self, sequences, initial_state, mask), self.inward(sequences, 2)
-        from_zero = self.starts_at_zero(initial_state) and not self.stateful
-        state = self._kept_state(x, initial_state) if self.stateful else self.starting_state(x, initial_state)
-        result = self.run(x, state, mask, bool(training), from_zero)
-        if self.stateful and self.started is not None:
-            for variable, value in zip(
-                keras.tree.flatten(self.states), self.visible(result.state), strict=True
-            ):
-                variable.assign(ops.cast(value, variable.dtype))
-            self.started.assign(True)
-        return self.results(result, mask, from_zero or None, in_order)
+        start = self._kept_start(x, initial_state) if self.stateful else self.start(x, initial_state)
+        return self.run(x, start, mask, bool(training), in_order)
+
+    def start(self, x: Tensor, given: Any) -> Start:
+        """Start from the given state, or else from the cell's own."""
+        is_zero = given is None and self.has_our_cell and not self.cell.learn_initial_state
+        return Start(self.starting_state(x, given), is_zero, is_zero or None)
 
     def starting_state(self, x: Tensor, given: Any) -> list[Tensor]:
-        """The flat state that the loop starts from. Its first tensor is the last output."""
+        """A given state, checked and in the loop's form, or else the cell's own."""
         if not self.has_our_cell:
             return foreign.starting_state(self, x, given)
         dtype = self.compute_dtype
@@ -194,20 +209,22 @@ class RNN(keras.layers.RNN):
             )
         return state
 
-    def starts_at_zero(self, given: Any) -> bool:
-        """Whether `starting_state` is sure to be all zeros."""
-        return given is None and self.has_our_cell and not self.cell.learn_initial_state
-
-    def _kept_state(self, x: Tensor, given: Any) -> list[Tensor]:
+    def _kept_start(self, x: Tensor, given: Any) -> Start:
         """The last call's state. Only the first call since a reset starts from a given or learned one."""
         with private.AutocastScope(None):
             kept = self.starting_state(x, self.states)
-        if self.started is None or (
-            given is None and not (self.has_our_cell and self.cell.learn_initial_state)
-        ):
-            return kept
-        pairs = zip(kept, self.starting_state(x, given), strict=True)
-        return [ops.where(private.read(self.started), old, first) for old, first in pairs]
+        if (started := self.started) is None:
+            return Start(kept)
+        if given is not None or (self.has_our_cell and self.cell.learn_initial_state):
+            pairs = zip(kept, self.starting_state(x, given), strict=True)
+            kept = [ops.where(private.read(started), old, first) for old, first in pairs]
+
+        def keep(state: Tensors) -> None:
+            for variable, value in zip(keras.tree.flatten(self.states), self.visible(state), strict=True):
+                variable.assign(ops.cast(value, variable.dtype))
+            started.assign(True)
+
+        return Start(kept, keep=keep)
 
     def reset_state(self) -> None:
         for variable in keras.tree.flatten(self.states or []):
@@ -241,28 +258,30 @@ class RNN(keras.layers.RNN):
     def run(
         self,
         x: Tensor,
-        state: Tensors,
+        start: Start,
         mask: Any,
         training: bool = False,
-        from_zero: bool = False,
+        in_order: bool = False,
         loop: Loop | None = None,
-    ) -> Result:
-        """Run the cell over a batch, on the given loop or else on the back end that suits it."""
-        with contextlib.nullcontext() if self.has_our_cell else foreign.dropout_held(self, x, state):
-            run = self.bind(x, state, mask, training, from_zero)
-            return (loop or self.loop or choice.choose(run).loop)(run)
+    ) -> Any:
+        """Run the cell over a batch, on the given loop or else on the one that suits it, and `finish`."""
+        with contextlib.nullcontext() if self.has_our_cell else foreign.dropout_held(self, x, start.state):
+            run = self.bind(x, start.state, mask, training, start.is_zero)
+            result = (loop or self.loop or choice.choose(run).loop)(run)
+        return self.finish(start, result, mask, in_order)
 
     def visible(self, state: Tensors) -> list[Tensor]:
         """The loop's state as the caller sees it."""
         return [self.outward(s) for s in state] if self.has_our_cell else list(state[1:])
 
-    def results(self, result: Result, mask: Any, has_stepped: Any = None, in_order: bool = False) -> Any:
-        """What the layer returns.
+    def finish(self, start: Start, result: Result, mask: Any, in_order: bool = False) -> Any:
+        """Store the last state if it is carried, and make what the layer returns.
 
         At a masked step Keras repeats the last output, which is zero before the first valid step.
-        `has_stepped` marks the rows that had one in an earlier chunk. True means that no row needs zeroing
-        for that reason, as the state starts at zero.
         """
+        if start.keep:
+            start.keep(result.state)
+        has_stepped = start.has_stepped
         output, shown = result.outputs if self.return_sequences else result.state[0], None
         if mask is not None and self.zero_output_for_mask:  # a loop does this for sequences itself
             shown = None if self.return_sequences else mask[:, 0 if self.go_backwards else -1]

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_gated.layers.rnn import RNN
+from keras_gated.layers.rnn import RNN, Start
 from keras_gated.loop import masks
 from keras_gated.tensors import Tensors, dimensions
 
@@ -66,39 +66,27 @@ class Carry:
         self.carried.append(Carried(name, value, is_flag))
         return self.carried[-1]
 
-
-class Resumed:
-    """A recurrent layer's place in a `Carry`.
-
-    Attributes:
-        state: What this chunk starts from.
-        has_stepped: Which rows have taken a step before. None if the initial state is zero, as it then
-            makes no difference.
-    """
-
-    def __init__(self, carry: Carry, layer: RNN, initial: Tensors, is_zero: bool) -> None:
+    def resume(self, layer: RNN, first: Start, mask: tf.Tensor | None, lengths: Any = None) -> Start:
+        """Where a recurrent layer starts this chunk. A row that has taken no step yet starts at `first`."""
         names: Sequence[Any] = (
-            layer.cell.states if layer.has_our_cell else ["output", *range(len(initial) - 1)]
+            layer.cell.states if layer.has_our_cell else ["output", *range(len(first.state) - 1)]
         )
-        self._layer = layer
-        self._carried = [
-            carry.open(f"{layer.name}_{n}", layer.outward(s)) for n, s in zip(names, initial, strict=True)
+        parts = [
+            self.open(f"{layer.name}_{n}", layer.outward(s)) for n, s in zip(names, first.state, strict=True)
         ]
-        self.state = [layer.inward(part.value) for part in self._carried]
-        self.has_stepped = None
-        if not is_zero:
-            self._flag = carry.open(
-                f"{layer.name}_started", tf.zeros(dimensions(initial[0])[:1]), is_flag=True
-            )
-            self.has_stepped = self._flag.value > 0
-            self.state = masks.hold(self.has_stepped, self.state, initial)
+        state = [layer.inward(part.value) for part in parts]
 
-    def keep(self, state: Tensors, stepped: tf.Tensor | None) -> None:
-        """Store the chunk's last state. `stepped` marks the rows that had a valid step; None means all."""
-        for part, value in zip(self._carried, state, strict=True):
-            part.value = self._layer.outward(value)
-        if self.has_stepped is not None:
-            flag = self._flag.value
-            self._flag.value = (
-                tf.ones_like(flag) if stepped is None else tf.cast(self.has_stepped | stepped, flag.dtype)
-            )
+        def keep(last: Tensors) -> None:
+            for part, value in zip(parts, last, strict=True):
+                part.value = layer.outward(value)
+
+        if first.is_zero:
+            return Start(state, has_stepped=True, keep=keep)
+        flag = self.open(f"{layer.name}_started", tf.zeros(dimensions(first.state[0])[:1]), is_flag=True)
+        has_stepped = flag.value > 0
+        if mask is None and lengths is None:
+            flag.value = tf.ones_like(flag.value)
+        else:
+            steps_now = lengths > 0 if mask is None else tf.reduce_any(mask, 1)
+            flag.value = tf.cast(has_stepped | steps_now, flag.value.dtype)
+        return Start(masks.hold(has_stepped, state, first.state), has_stepped=has_stepped, keep=keep)

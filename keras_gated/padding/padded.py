@@ -18,7 +18,7 @@ from keras_gated import private
 from keras_gated.layers.rnn import RNN, mask_of, step_mask
 from keras_gated.layers.time_distributed import WRAPPERS, each_step
 from keras_gated.padding import rules, steps
-from keras_gated.padding.carry import Carry, Resumed
+from keras_gated.padding.carry import Carry
 from keras_gated.padding.follower import Follower
 from keras_gated.padding.labels import Clock, Label, UnfollowedError
 from keras_gated.padding.stand_ins import Changes, routed, standing_in
@@ -205,12 +205,7 @@ class PaddedCall:
                 f"{describe(layer)} is a stock layer. Carry state on `kg.convert(model)` instead."
             )
         x = layer.inward(sequences, 2)
-        resumed = Resumed(
-            carry, layer, layer.starting_state(x, initial_state), layer.starts_at_zero(initial_state)
-        )
-        result = layer.run(x, resumed.state, mask, training)
-        resumed.keep(result.state, None if mask is None else tf.reduce_any(mask, 1))
-        return layer.results(result, mask, True if resumed.has_stepped is None else resumed.has_stepped)
+        return layer.run(x, carry.resume(layer, layer.start(x, initial_state), mask), mask, training)
 
 
 def describe(layer: keras.Layer) -> str:
