@@ -121,6 +121,13 @@ def test_model_structure_losses_and_metrics():
     assert private.compute_loss(model, None, y, 3 * y, None, True) == 4 and model.metrics[1].variables
 
 
+def test_lookups():
+    layer = keras.layers.IntegerLookup(vocabulary=[7, 8], mask_token=0)
+    assert private.mask_index(layer) == 0 and layer([8]).numpy().tolist() == [3]
+    with standing_in(layer, lambda _: private.lookup_change(lambda x: x + 1)) as stand_in:
+        assert stand_in(tf.constant([1, 2], tf.int64)).numpy().tolist() == [2, 3]
+
+
 def test_dropout_masks():
     layer = keras.layers.RNN(keras.layers.GRUCell(2, dropout=0.5))
     assert isinstance(layer.cell, private.DropoutRNNCell)

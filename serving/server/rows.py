@@ -10,7 +10,7 @@ from serving.errors import RecordError
 from serving.runtime.decoding import classes
 from serving.runtime.decoding.sampling import check_seed
 from serving.runtime.records import Record, check_record, check_shape, describe_shape
-from serving.runtime.tasks import Predict
+from serving.runtime.tasks import DecodeCtc, Predict
 from serving.server.limits import Limits, Refusal, require_within
 from serving.server.protocol import Request
 from serving.server.served import Served
@@ -140,7 +140,10 @@ class RequestRows:
     def _cost(self, arrays: Sequence[np.ndarray]) -> tuple[int, int]:
         steps, per_step, besides = self.model.sizes.split(arrays)
         task = self.request.task
-        values = (steps + getattr(task, "steps", 0) + getattr(task, "beam_size", 1) - 1) * per_step + besides
+        more_beams = getattr(task, "beam_size", 1) - 1
+        values = (steps + getattr(task, "steps", 0) + more_beams) * per_step + besides
+        if isinstance(task, DecodeCtc):
+            values += 4 * more_beams * steps  # the search keeps two int64 for each beam and step
         return steps + task.added_steps, values
 
     def _require(self, steps: int, values: int) -> None:

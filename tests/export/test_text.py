@@ -188,6 +188,24 @@ def test_a_tagger_trains_on_texts_and_names_each_token(tmp_path):
         trainer.fit(texts, [[1], *tags[1:]], verbose=0)
 
 
+@pytest.mark.parametrize(("split", "separator"), [("whitespace", " "), ("character", "")])
+def test_a_language_model_goes_on_from_text_and_answers_in_text(tmp_path, split, separator):
+    layer = vectorizer(split=split)
+    size, words = layer.vocabulary_size(), layer.get_vocabulary()
+    tail = keras.Sequential([layers.Embedding(size, 4), kg.GRU(5, return_sequences=True), layers.Dense(size)])
+    x = keras.Input((), dtype="string")
+    model = trainable_randomized(keras.Model(x, tail(layer(x))))
+    kg.export_onnx(model, path := tmp_path / "writer.onnx", streaming=True)
+    tokens = layer(["the cat"]).numpy()[0].tolist()
+    for _ in range(4):
+        tokens.append(int(np.argmax(tail(np.array([tokens]))[0, -1])))
+    (tmp_path / "in.jsonl").write_text('{"id": 1, "x": "The cat"}\n')
+    serving.predict_file(path, tmp_path / "in.jsonl", tmp_path / "out.jsonl", task=serving.Generate(4))
+    row = json.loads((tmp_path / "out.jsonl").read_text())
+    assert row["tokens"] == tokens[-4:]
+    assert row["text"] == separator.join(words[token] for token in tokens[-4:])
+
+
 @pytest.fixture(scope="module")
 def shop(tmp_path_factory):
     """Numbers with gaps, two categories a step, and one a sequence."""

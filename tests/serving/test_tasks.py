@@ -159,6 +159,12 @@ def test_a_task_past_a_limit_or_unsuited_is_refused(server, parameters, cause):
         infer(server.address, "speller", padded([[1]]), parameters=parameters)
 
 
+def test_what_a_ctc_search_keeps_counts_towards_the_limit(server):
+    inputs = padded([np.ones(200_000)])
+    with pytest.raises(InferenceServerException, match="values in its inputs"):
+        infer(server.address, "speller", inputs, parameters={"task": "decode_ctc", "beam_size": 64})
+
+
 def test_a_prompt_whose_scores_fail_midway_is_rejected_alone(language, tmp_path):
     wanted = Predictor(language.path).generate(PROMPTS, 3, seed=0)
     spoiled, model = int(wanted[1][0]), onnx.load(language.path)
