@@ -14,6 +14,7 @@ from serving.errors import ServingError
 from serving.files import labels, nested, numbers, sequences
 from serving.files.columns import choose_features, find_id, require_column, width, with_unit_axis
 from serving.files.database import Database
+from serving.files.faults import RowFaults
 from serving.files.sorting import sort
 from serving.files.source import POSITIONS, ReadOptions, Source
 from serving.files.times import Reading, TimeColumn
@@ -192,21 +193,12 @@ def _convert(
 ) -> pa.RecordBatch:
     """Give rows the columns that `sequences.Gatherer` describes. Bad cells become zeros and a fault."""
     count = len(rows.numbers)
-    faults = pa.nulls(count, pa.string()) if rows.faults is None else rows.faults
-
-    def blame(
-        name: str, bad: np.ndarray, expected: str, remedy: str = "Fill it in or remove the row."
-    ) -> None:
-        nonlocal faults
-        if bad.any():
-            causes = _causes(name, rows.cells[name].filter(bad), expected, remedy)
-            faults = pc.coalesce(faults, pc.replace_with_mask(pa.nulls(count, pa.string()), bad, causes))
-
+    faults = RowFaults(rows.cells, count, rows.faults)
     ids = rows.cells[id_name] if id_name else pa.array(np.zeros(count, np.int64))
     if labels.is_text(ids.type):
         ids = pc.if_else(pc.equal(ids, ""), None, ids)
     if id_name:
-        blame(id_name, ids.is_null().to_numpy(False), "an id", "Fill it in.")
+        faults.blame(id_name, ids.is_null().to_numpy(False), "an id", "Fill it in.")
     columns = {
         "id": labels.to_storage(ids),
         "row": rows.numbers,
@@ -218,7 +210,7 @@ def _convert(
             time_name, times, (), np.dtype(int if pa.types.is_integer(times.type) else float)
         )
         remedy = "Fill it in, remove the row, or give its --time-format."
-        blame(time_name, bad, f"a time written as {reading.name}", remedy)
+        faults.blame(time_name, bad, f"a time written as {reading.name}", remedy)
         columns[f"time_{index}" if index else "time"] = np.where(
             bad, sequences.unknown_time(values.dtype), values
         )
@@ -227,7 +219,7 @@ def _convert(
             for position, name in enumerate(feed.columns):
                 text = columns[f"input_{index}_{position}"] = rows.cells[name].cast(pa.string()).fill_null("")
                 if feed.tensor.is_category and not feed.tensor.allow_missing:
-                    blame(name, pc.equal(text, "").to_numpy(False), "text")
+                    faults.blame(name, pc.equal(text, "").to_numpy(False), "text")
             continue
         block = np.empty((count, *feed.cell, len(feed.columns)), feed.dtype)
         for position, name in enumerate(feed.columns):
@@ -235,24 +227,14 @@ def _convert(
             block[..., position], bad = _to_numpy(
                 name, cells, feed.cell, feed.dtype, feed.tensor.allow_missing
             )
-            blame(
+            faults.blame(
                 name,
                 bad,
                 f"an array of finite numbers of shape {feed.cell}" if feed.cell else "a finite number",
             )
         kind = pa.binary(feed.dtype.itemsize * int(np.prod(feed.shape)))
         columns[f"input_{index}"] = pa.Array.from_buffers(kind, count, [None, pa.py_buffer(block)])
-    return pa.record_batch(columns | {"fault": faults})
-
-
-def _causes(name: str, cells: pa.Array, expected: str, remedy: str) -> pa.Array:
-    if nested.depth(cells.type) or isinstance(cells, pa.ExtensionArray):
-        shown = pc.if_else(cells.is_valid(), "a value", None)
-    else:
-        text = pc.utf8_slice_codeunits(cells.cast(pa.string()), 0, 60)
-        shown = pc.if_else(pc.equal(text, ""), None, pc.binary_join_element_wise("'", text, "'", ""))
-    found = pc.binary_join_element_wise("holds ", shown, f", which is not {expected}", "")
-    return pc.binary_join_element_wise(f"column {name!r} ", found.fill_null("is empty"), f". {remedy}", "")
+    return pa.record_batch(columns | {"fault": faults.causes})
 
 
 def _to_numpy(

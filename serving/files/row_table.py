@@ -8,6 +8,7 @@ import pyarrow as pa
 from serving.errors import ServingError
 from serving.files import numbers
 from serving.files.columns import choose_features, fill, find_id
+from serving.files.faults import RowFaults
 from serving.files.long_table import Table, decimal_mark
 from serving.files.source import POSITIONS, ReadOptions, Source
 from serving.runtime.records import Record
@@ -29,9 +30,11 @@ def read(table: Table, inputs: Sequence[Tensor], options: ReadOptions) -> Source
     features = choose_features(inputs, names, {name: 0 for name in names if name != id_name}, options)
     mark = decimal_mark(table, inputs, features, options)
 
-    def values(tensor: Tensor, cells: pa.Array) -> list[Any]:
+    def values(tensor: Tensor, name: str, cells: pa.Array, faults: RowFaults) -> list[Any]:
         if not tensor.is_text:
-            return numbers.numbers(cells, mark, tensor.allow_missing).to_pylist()
+            found = numbers.numbers(cells, mark, tensor.allow_missing)
+            faults.blame(name, found.is_null().to_numpy(False), "a number")
+            return found.to_pylist()
         return [cell or None for cell in cells.to_pylist()] if tensor.is_category else cells.to_pylist()
 
     def records() -> Iterator[Record]:
@@ -39,13 +42,13 @@ def read(table: Table, inputs: Sequence[Tensor], options: ReadOptions) -> Source
         for rows in table.batches(names):
             count = len(rows.numbers)
             ids = rows.cells[id_name].to_pylist() if id_name else range(position, position + count)
-            faults = [None] * count if rows.faults is None else rows.faults.to_pylist()
+            faults = RowFaults(rows.cells, count, rows.faults)
             columns = [
-                zip(*(values(tensor, rows.cells[name]) for name in group), strict=True)
+                zip(*(values(tensor, name, rows.cells[name], faults) for name in group), strict=True)
                 for tensor, group in zip(inputs, features, strict=True)
             ]
-            position += count
-            for key, line, fault, *own in zip(ids, rows.numbers.tolist(), faults, *columns, strict=True):
+            position, causes = position + count, faults.causes.to_pylist()
+            for key, line, fault, *own in zip(ids, rows.numbers.tolist(), causes, *columns, strict=True):
                 fault = f"column {id_name!r} is empty. Fill it in." if key == "" else fault
                 record = Record((), None if key == "" else key, table.place(line), fault)
                 yield record if fault else fill(record, inputs, own)

@@ -312,3 +312,13 @@ def test_a_text_category_without_steps_in_a_long_table(tmp_path):
     )
     expected = model([tf.constant([[[2.0], [3.0]]]), tf.constant(["home"])])
     assert_close(np.stack(pd.read_parquet(tmp_path / "out.parquet")["output"]), expected)
+
+
+def test_a_cell_that_is_no_number_beside_text_is_no_gap(tmp_path):
+    text, price = keras.Input((), dtype="string", name="text"), keras.Input((1,), name="price")
+    y = ops.concatenate([encoder(text), ops.where(ops.isnan(price), -1.0, price)], -1)
+    path = kg.export_onnx(keras.Model([text, price], y), tmp_path / "model.onnx", allow_missing=True).path
+    (source := tmp_path / "in.csv").write_text("id;text;price\n1;cat;0,5\n2;mat;12 kg\n3;sat;\n")
+    serving.predict_file(path, source, tmp_path / "out.parquet", rejects=tmp_path / "bad.jsonl")
+    assert [row[-1] for row in pd.read_parquet(tmp_path / "out.parquet")["output"]] == [0.5, -1]
+    assert "column 'price' holds '12 kg', which is not a number" in (tmp_path / "bad.jsonl").read_text()
