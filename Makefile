@@ -30,7 +30,7 @@ ALONE := build/serving-alone
 serving-alone:
 	$(PYTHON) -m venv --clear $(ALONE)
 	$(ALONE)/bin/pip install -q -c constraints.txt ./serving
-	! $(ALONE)/bin/pip show -q tensorflow keras
+	! $(ALONE)/bin/pip show -q tensorflow keras llvmlite
 	cd $(ALONE) && bin/python -c "import numpy; numpy.save('x', numpy.ones((3, 4, 5, 2), 'f'))"
 	cd $(ALONE) && bin/gated-serving predict $(CURDIR)/tests/stored/model.onnx x.npy -o y.jsonl
 	test $$(wc -l < $(ALONE)/y.jsonl) -eq 3
