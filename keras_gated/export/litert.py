@@ -11,7 +11,8 @@ from flatbuffers import Builder
 
 from keras_gated.export import destination
 from keras_gated.export.traced import Traced
-from keras_gated.export.verify import Reloaded
+from keras_gated.export.verify import NamedArrays, Reloaded
+from keras_gated.tensors import dimensions
 
 
 class LiteRtFile:
@@ -28,9 +29,18 @@ class LiteRtFile:
 
     def write(self, path: Path, weights: str) -> None:
         traced, count, module = self.traced, len(self.traced.specs), tf.Module()
-        module.serve = tf.function(
-            lambda *x: traced.call(x[:count], x[count:]), traced.specs + traced.states, autograph=False
-        )
+
+        def serve(*x: tf.Tensor) -> dict[str, tf.Tensor]:
+            results = traced.call(x[:count], x[count:])
+            for name in self._counted():  # LiteRT cannot hand over an empty tensor
+                y = results[name]
+                more = tf.maximum(1 - tf.shape(y)[1], 0)
+                results[name] = tf.concat(
+                    [y, tf.zeros([tf.shape(y)[0], more, *dimensions(y)[2:]], y.dtype)], 1
+                )
+            return results
+
+        module.serve = tf.function(serve, traced.specs + traced.states, autograph=False)
         concrete = module.serve.get_concrete_function()
         module.captured = list(concrete.variables)
         converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete], module)
@@ -46,7 +56,16 @@ class LiteRtFile:
 
     def reload(self, path: Path) -> Reloaded:
         runner = Interpreter(model_content=path.read_bytes()).get_signature_runner()
-        return lambda feed: runner(**feed)
+
+        def run(feed: NamedArrays) -> NamedArrays:
+            found = runner(**feed)
+            return found | {y: found[y][:, : found[counts].max()] for y, counts in self._counted().items()}
+
+        return run
+
+    def _counted(self) -> dict[str, str]:
+        """The outputs that may have no steps in a chunk, and the outputs that count their steps."""
+        return {tensor.name: tensor.counts for tensor in self.traced.signature.outputs if tensor.counts}
 
     def seal(self, path: Path) -> None:
         model = schema.ModelT.InitFromPackedBuf(path.read_bytes())

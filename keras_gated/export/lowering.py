@@ -85,6 +85,8 @@ class ExportedCall(PaddedCall):
                 stack.enter_context(self.lowering.text.passing_ids())
                 stack.enter_context(fourier.as_products())
                 stack.enter_context(substitutes.in_use())
+            if self.lowering.target == "LiteRT":
+                stack.enter_context(substitutes.for_litert())
             outputs = super().__call__(inputs, clocks, training)
         if self.carry is not None and not self.carry.carried:  # a model with no memory streams too
             flag = self.carry.open("started", tf.zeros(dimensions(inputs[0])[:1]), is_flag=True)

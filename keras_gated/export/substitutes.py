@@ -1,6 +1,7 @@
 """Plainer forms of operations that Keras uses and the converters lack."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +29,31 @@ def _create(kind: str, inputs: Sequence[tf.Tensor], attributes: Any, create: Any
         x = inputs[0].op.inputs[0].op.inputs[0]
         return tf.logical_or(x < 0, 1 / x < 0).op
     return create(inputs)
+
+
+def for_litert() -> contextlib.AbstractContextManager[None]:
+    """Use those that only LiteRT needs."""
+    return private_tf.intercepting(_create_for_litert)
+
+
+def _create_for_litert(kind: str, inputs: Sequence[tf.Tensor], attributes: Any, create: Any) -> tf.Operation:
+    if kind == "EnsureShape":  # the converter drops only one that says nothing new
+        x = inputs[0]
+        if (shape := x.shape.merge_with(tf.TensorShape(attributes["shape"].shape))) != x.shape:
+            return tf.reshape(x, [tf.shape(x)[axis] if n is None else n for axis, n in enumerate(shape)]).op
+    if kind == "StridedSlice" and (axes := _only_new_axes(inputs[3], attributes)):
+        return functools.reduce(tf.expand_dims, axes, inputs[0]).op  # it cannot reshape two free axes
+    return create(inputs)
+
+
+def _only_new_axes(strides: tf.Tensor, attributes: Any) -> list[int]:
+    """The axes that a slice such as `x[None, :, None]` adds, or none if it does more than that."""
+    masks = {name: attributes[f"{name}_mask"].i for name in ("begin", "end", "ellipsis", "new_axis")}
+    steps = private_tf.constant_value(strides) if masks["new_axis"] else None
+    if steps is None or masks["ellipsis"] or (steps != 1).any():
+        return []
+    is_whole = (masks["begin"] & masks["end"] | masks["new_axis"]) == 2 ** len(steps) - 1
+    return [axis for axis in range(len(steps)) if is_whole and masks["new_axis"] >> axis & 1]
 
 
 def _is_sign_bit(bits: tf.Tensor, bound: tf.Tensor) -> bool:

@@ -66,6 +66,40 @@ def test_litert(entry, tmp_path):
     assert_close(np.concatenate(parts, 1), np.stack(alone(model, x)), 1e-4)
 
 
+def causal_attention(x):
+    h = kg.GRU(4, return_sequences=True)(x)
+    return keras.layers.MultiHeadAttention(2, 3)(h, h, use_causal_mask=True)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: kg.LSTM(4, return_sequences=True)(keras.layers.RepeatVector(5)(kg.LSTM(2)(x))),
+        lambda x: keras.layers.Dense(2)(keras.layers.Flatten()(kg.GRU(4, return_sequences=True)(x))),
+        causal_attention,
+    ],
+)
+def test_litert_takes_fixed_lengths_and_attention(body, tmp_path):
+    x, batch = keras.Input((7, 3), name="x"), normal(2, 7, 3)
+    model = randomized(keras.Model(x, body(x)))
+    path = kg.export_litert(model, tmp_path / "model.tflite").path
+    assert_close(Interpreter(str(path)).get_signature_runner()(x=batch)["output"], model(batch))
+
+
+def test_a_litert_stream_holds_steps_back(tmp_path):
+    parts = [keras.layers.Conv1D(4, 4, strides=2), kg.GRU(5, return_sequences=True)]
+    parts += [keras.layers.Conv1D(2, 3, padding="same")]
+    model, x = randomized(keras.Sequential([keras.Input((None, 3), name="x"), *parts])), normal(1, 12, 3)
+    report = kg.export_litert(model, tmp_path / "model.tflite", streaming=True)
+    run, found = Interpreter(str(report.path)).get_signature_runner(), []
+    states = {s.name: np.zeros((1, *s.shape), s.dtype) for s in report.signature.states}
+    for step in range(12):
+        results = run(x=x[:, step : step + 1], flush=np.int32([step == 11]), **states)
+        states = {s.name: results[s.output] for s in report.signature.states}
+        found += list(results["output"][0, : results["output_counts"][0]])
+    assert_close(np.array(found), model(x)[0])
+
+
 def test_litert_takes_stock_layers_and_replaces_only_its_own(tmp_path):
     parts = [keras.layers.Embedding(9, 4, mask_zero=True), keras.layers.Bidirectional(keras.layers.LSTM(3))]
     model = randomized(keras.Sequential([keras.Input((None,), dtype="int32", name="x"), *parts]))
