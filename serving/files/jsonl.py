@@ -1,6 +1,7 @@
 """Reads JSON Lines: on each line a sequence, bare or in an object."""
 
 import io
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -18,6 +19,8 @@ from serving.runtime.records import Record
 from serving.signature import Tensor
 
 MAX_LINE = 2**28
+# JSON has no NaN, but Python's own writer puts it for a missing number.
+_NAN_OR_STRING = re.compile(r'NaN|("[^"\\]*+(?:\\.[^"\\]*+)*+"?)')
 _KINDS = {dict: "object", str: "string"}
 # The keys are learned from the first lines, up to this many lines or characters, so that one bad line
 # cannot hide a key.
@@ -105,15 +108,19 @@ def _lines(path: Path) -> Iterator[tuple[int, str, Any]]:
                 raise ServingError(f"Line {number} is longer than {MAX_LINE:,} characters. Use Parquet.")
             if not line.isspace():
                 try:
-                    row = orjson.loads(line)
+                    row = orjson.loads(_nan_as_null(line) if "NaN" in line else line)
                 except orjson.JSONDecodeError as error:
                     if "memory" in error.msg:  # which is not the line's fault
                         raise MemoryError(error.msg) from error
                     row = RecordError(
                         f"not valid JSON at column {error.pos + 1}, {line[error.pos :][:12].strip()!a} "
-                        f"({error.msg}). Each line must be one whole UTF-8 JSON value, with no NaN."
+                        f"({error.msg}). Each line must be one whole UTF-8 JSON value."
                     )
                 yield number, line, row
+
+
+def _nan_as_null(line: str) -> str:
+    return _NAN_OR_STRING.sub(lambda found: found[1] or "null", line)
 
 
 def _field(row: Any, name: str) -> Any:

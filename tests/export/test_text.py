@@ -314,7 +314,7 @@ def test_a_text_category_without_steps_in_a_long_table(tmp_path):
     assert_close(np.stack(pd.read_parquet(tmp_path / "out.parquet")["output"]), expected)
 
 
-def test_a_cell_that_is_no_number_beside_text_is_no_gap(tmp_path):
+def test_gaps_and_bad_numbers_beside_text(tmp_path):
     text, price = keras.Input((), dtype="string", name="text"), keras.Input((1,), name="price")
     y = ops.concatenate([encoder(text), ops.where(ops.isnan(price), -1.0, price)], -1)
     path = kg.export_onnx(keras.Model([text, price], y), tmp_path / "model.onnx", allow_missing=True).path
@@ -322,3 +322,9 @@ def test_a_cell_that_is_no_number_beside_text_is_no_gap(tmp_path):
     serving.predict_file(path, source, tmp_path / "out.parquet", rejects=tmp_path / "bad.jsonl")
     assert [row[-1] for row in pd.read_parquet(tmp_path / "out.parquet")["output"]] == [0.5, -1]
     assert "column 'price' holds '12 kg', which is not a number" in (tmp_path / "bad.jsonl").read_text()
+    texts = ['NaN \\" NaN', "cat"]
+    lines = [json.dumps({"id": text, "text": text, "price": np.nan}) for text in texts]
+    (source := tmp_path / "in.jsonl").write_text("\n".join(lines))
+    serving.predict_file(path, source, tmp_path / "out.parquet")
+    out = pd.read_parquet(tmp_path / "out.parquet")
+    assert list(out["id"]) == texts and [row[-1] for row in out["output"]] == [-1, -1]

@@ -97,7 +97,7 @@ def test_json_lines(classifier, tmp_path):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        (b'{"id": "b", "x": [[1, 2, NaN]]}', "not valid JSON .*NaN"),
+        (b'{"id": "b", "x": [[1, 2, NaN]]}', "missing values"),
         (b'{"id": "b", "x": [[1, 2', "not valid JSON"),
         (b'{"id": "\xff", "x": [[1, 2, 3]]}', "UTF-8"),
         (b'{"id": "b", "x": [[1, null, 3]]}', "missing values"),
