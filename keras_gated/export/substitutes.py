@@ -41,19 +41,21 @@ def _create_for_litert(kind: str, inputs: Sequence[tf.Tensor], attributes: Any, 
         x = inputs[0]
         if (shape := x.shape.merge_with(tf.TensorShape(attributes["shape"].shape))) != x.shape:
             return tf.reshape(x, [tf.shape(x)[axis] if n is None else n for axis, n in enumerate(shape)]).op
-    if kind == "StridedSlice" and (axes := _only_new_axes(inputs[3], attributes)):
+    if kind == "StridedSlice" and (axes := _only_new_axes(inputs[0], inputs[3], attributes)):
         return functools.reduce(tf.expand_dims, axes, inputs[0]).op  # it cannot reshape two free axes
     return create(inputs)
 
 
-def _only_new_axes(strides: tf.Tensor, attributes: Any) -> list[int]:
-    """The axes that a slice such as `x[None, :, None]` adds, or none if it does more than that."""
-    masks = {name: attributes[f"{name}_mask"].i for name in ("begin", "end", "ellipsis", "new_axis")}
-    steps = private_tf.constant_value(strides) if masks["new_axis"] else None
-    if steps is None or masks["ellipsis"] or (steps != 1).any():
+def _only_new_axes(x: tf.Tensor, strides: tf.Tensor, attributes: Any) -> list[int]:
+    """The axes that a slice such as `x[None, ..., None]` adds, or none if it does more than that."""
+    begin, end, dots, new = (
+        attributes[f"{name}_mask"].i for name in ("begin", "end", "ellipsis", "new_axis")
+    )
+    steps = private_tf.constant_value(strides) if new and x.shape.rank is not None else None
+    if steps is None or (steps != 1).any() or (begin & end | dots | new) != 2 ** len(steps) - 1:
         return []
-    is_whole = (masks["begin"] & masks["end"] | masks["new_axis"]) == 2 ** len(steps) - 1
-    return [axis for axis in range(len(steps)) if is_whole and masks["new_axis"] >> axis & 1]
+    skipped = x.shape.rank + new.bit_count() - len(steps)  # the axes under the dots, less one
+    return [place + skipped * (0 < dots < 1 << place) for place in range(len(steps)) if new >> place & 1]
 
 
 def _is_sign_bit(bits: tf.Tensor, bound: tf.Tensor) -> bool:

@@ -77,9 +77,13 @@ def causal_attention(x):
         lambda x: kg.LSTM(4, return_sequences=True)(keras.layers.RepeatVector(5)(kg.LSTM(2)(x))),
         lambda x: keras.layers.Dense(2)(keras.layers.Flatten()(kg.GRU(4, return_sequences=True)(x))),
         causal_attention,
+        lambda x: kg.GRU(4)(keras.ops.one_hot(keras.ops.argmax(x, -1), 3)),
+        lambda x: kg.ConvGRU1D(2, 2)(
+            keras.layers.Lambda(lambda y: y[None, ..., None, :, None][0, :, :, 0])(x)
+        ),
     ],
 )
-def test_litert_takes_fixed_lengths_and_attention(body, tmp_path):
+def test_litert_takes_fixed_lengths_attention_and_new_axes(body, tmp_path):
     x, batch = keras.Input((7, 3), name="x"), normal(2, 7, 3)
     model = randomized(keras.Model(x, body(x)))
     path = kg.export_litert(model, tmp_path / "model.tflite").path
