@@ -94,6 +94,11 @@ class Follower:
         given = [self[x] for x in inputs]
         if not self.is_on or all(label is _PLAIN for label in given):
             return create(inputs)
+        if kind == "IdentityN":  # of a custom gradient, as in swish; each result is one of the inputs
+            made = create(inputs)
+            for result, label in zip(made.outputs, given, strict=True):
+                self[result] = label
+            return made
         op = Operation(self, kind, list(inputs), attributes, create)
         with self.paused():
             try:

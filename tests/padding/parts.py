@@ -67,6 +67,7 @@ def flattened_scores(x):
 STREAMING = {
     "gru": lambda x: kg.GRU(4, return_sequences=True)(x),
     "lstm": lambda x: kg.LSTM(3, return_sequences=True, learn_initial_state=True, layer_norm=True)(x),
+    "swish": lambda x: layers.Dense(4, "swish")(x),
     "norms": lambda x: layers.BatchNormalization()(layers.LayerNormalization()(layers.Dense(4, "gelu")(x))),
     "causal": lambda x: layers.Conv1D(3, 3, padding="causal", dilation_rate=2)(x),
     "causal stride": lambda x: layers.Conv1D(3, 4, 2, "causal", activation="tanh")(x),
