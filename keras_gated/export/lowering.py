@@ -84,9 +84,7 @@ class ExportedCall(PaddedCall):
             if self.lowering.text:
                 stack.enter_context(self.lowering.text.passing_ids())
                 stack.enter_context(fourier.as_products())
-                stack.enter_context(substitutes.in_use())
-            if self.lowering.target == "LiteRT":
-                stack.enter_context(substitutes.for_litert())
+                stack.enter_context(substitutes.in_use(self.lowering.target))
             outputs = super().__call__(inputs, clocks, training)
         if self.carry is not None and not self.carry.carried:  # a model with no memory streams too
             flag = self.carry.open("started", tf.zeros(dimensions(inputs[0])[:1]), is_flag=True)
@@ -157,7 +155,10 @@ class ExportedCall(PaddedCall):
 
     def _loop(self, run: Run, is_noisy: bool = False) -> Result:
         """The `Loop` for a layer that no operator runs."""
-        run, cell = dataclasses.replace(run, unroll=False), run.recurrence.cell
+        own, cell = run.recurrence, run.recurrence.cell
+        if self.lowering.text:  # a loop's body is a function of its own, which `__call__` does not reach
+            own = dataclasses.replace(own, step=substitutes.in_use(self.lowering.target)(own.step))
+        run = dataclasses.replace(run, recurrence=own, unroll=False)
         if self.onnx and not is_noisy and planar.applies(cell):
             return planar.loop(run)
         if self.lowering.target == "LiteRT":

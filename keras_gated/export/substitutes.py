@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,22 @@ import tensorflow as tf
 from keras_gated import private_tf
 
 
-def in_use() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def in_use(target: str) -> Iterator[None]:
     """Use them in the function that is being traced."""
-    return private_tf.intercepting(_create)
+    with contextlib.ExitStack() as stack:
+        for create in (_create, _create_for_litert) if target == "LiteRT" else (_create,):
+            stack.enter_context(private_tf.intercepting(create))
+        yield
 
 
 def _create(kind: str, inputs: Sequence[tf.Tensor], attributes: Any, create: Any) -> tf.Operation:
     if kind == "Log1p":  # x / (u - 1) makes up for what u has rounded away (Goldberg 1991)
         u = 1 + (x := inputs[0])
         return tf.where(tf.equal(u, 1), x, tf.math.log(u) * (x / (u - 1))).op
+    if kind == "Expm1":  # as in `celu`; near 0, exp(x) - 1 would lose the digits
+        x = inputs[0]
+        return tf.where(tf.abs(x) < 0.02, x + x * x * (1 / 2 + x / 6), tf.exp(x) - 1).op
     if kind == "OneHot" and attributes["axis"].i in (-1, inputs[0].shape.rank):
         indices, depth, on, off = inputs
         return tf.where(
@@ -29,11 +36,6 @@ def _create(kind: str, inputs: Sequence[tf.Tensor], attributes: Any, create: Any
         x = inputs[0].op.inputs[0].op.inputs[0]
         return tf.logical_or(x < 0, 1 / x < 0).op
     return create(inputs)
-
-
-def for_litert() -> contextlib.AbstractContextManager[None]:
-    """Use those that only LiteRT needs."""
-    return private_tf.intercepting(_create_for_litert)
 
 
 def _create_for_litert(kind: str, inputs: Sequence[tf.Tensor], attributes: Any, create: Any) -> tf.Operation:

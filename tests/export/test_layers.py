@@ -90,6 +90,7 @@ def test_any_mask_in_a_plain_session(name, tmp_path):
         (lambda: kg.Bidirectional(kg.GRU(5, "linear", "hard_sigmoid"), "ave"), "GRU"),
         (lambda: kg.SimpleRNN(5, "relu", go_backwards=True), "RNN"),
         (lambda: kg.GRU(5, "gelu"), "Loop"),
+        (lambda: kg.GRU(5, "celu"), "Loop"),
         (lambda: kg.GRU(5, dtype="float64"), "Loop"),
         (lambda: kg.LSTM(5, dtype="mixed_bfloat16"), "LSTM"),
     ],
