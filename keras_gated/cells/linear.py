@@ -21,11 +21,11 @@ class Geometry:
         """The geometry that keeps every axis at its size, as a map from state to state must."""
         return cls((1,) * rank, (1,) * rank)
 
-    def output_size(self, axis: int, size: Any, kernel_shape: int) -> Any:
+    def output_size(self, axis: int, size: Any, kernel_size: int) -> Any:
         """The length of a spatial axis after the map. Like `size`, it is an int, a tensor or None."""
         if size is None:
             return None
-        lost = 0 if self.padding == "same" else (kernel_shape - 1) * self.dilation[axis]
+        lost = 0 if self.padding == "same" else (kernel_size - 1) * self.dilation[axis]
         return (size - lost + self.strides[axis] - 1) // self.strides[axis]
 
 

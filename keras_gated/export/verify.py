@@ -209,7 +209,7 @@ class Checker:
 
 
 def _refuse_hidden_assignments(graph: tf.Graph) -> None:
-    """`Noise` does not reach into a model's own functions, and the check must not change the model."""
+    """`RandomDraws` does not reach into a model's own functions, and the check must not change the model."""
     nodes = (node for function in graph.as_graph_def().library.function for node in function.node_def)
     if any(node.op.startswith("Assign") for node in nodes):
         raise ValueError(

@@ -40,8 +40,7 @@ def _loop(layer: Any, model: keras.Layer) -> str:
         return "plain loop, as the model was compiled with `jit_compile`"
     cell = layer.cell
     frame = [
-        (kernel_shape - 1) * rate + 1
-        for kernel_shape, rate in zip(cell.kernel_shape, cell.geometry.dilation, strict=True)
+        (size - 1) * rate + 1 for size, rate in zip(cell.kernel_shape, cell.geometry.dilation, strict=True)
     ]
     x = ops.zeros([1, 1, *frame, cell.input_shape_built[-1]], layer.compute_dtype)
     choice = choose(layer.bind(x, layer.starting_state(x, None), None))

@@ -92,17 +92,17 @@ class Data:
 
 
 def load(
-    analysis: Analyser, parts: Sequence[Any], size: int, windowed: bool, seed: int | None, share: slice
+    analyser: Analyser, parts: Sequence[Any], size: int, windowed: bool, seed: int | None, share: slice
 ) -> Data:
     """See `Trainer.fit`. A `seed` of None keeps the order. `share` is a range of fractions of the records."""
     x, y, weight = parts
     if not private.yields_batches(x):
-        return Records(analysis, as_columns(analysis.model, x, y, weight), size, windowed, seed, share)
+        return Records(analyser, as_columns(analyser.model, x, y, weight), size, windowed, seed, share)
     if y is not None or weight is not None:
         raise ValueError("A dataset must yield its own targets and weights, as (x, y) or (x, y, weight).")
     if share != slice(0, 1):
         raise ValueError("`validation_split` needs arrays or lists. With a dataset, pass `validation_data`.")
-    return Batches(analysis, x, windowed, seed is not None)
+    return Batches(analyser, x, windowed, seed is not None)
 
 
 class Records(Data):

@@ -95,10 +95,6 @@ class Generate(Continue):
     def added_steps(self) -> int:
         return self.max_tokens * self.beam_size
 
-    @property
-    def uses_positions(self) -> bool:
-        return self.seed is not None
-
     def outputs(self, engine: Engine) -> Sequence[Tensor]:
         feedback = Feedback.of(engine, self.output)
         source, scores = feedback.input, feedback.output.step_shape

@@ -174,7 +174,7 @@ class Predictor:
         engine = self._engine
         task.outputs(engine)
         records = engine.records(given)
-        check_seed(getattr(task, "seed", None), len(records))
+        check_seed(task.seed, len(records))
         if states is not None and len(states) != len(records):
             raise ServingError(f"Got {len(states)} states for {len(records)} prompts. Give one for each.")
         for index, record in enumerate(records):

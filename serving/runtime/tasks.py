@@ -17,6 +17,10 @@ from serving.signature import OWN_CLOCK, Tensor
 class Task(ABC):
     """`Predict`, `DecodeCtc`, `Generate` or `Forecast`."""
 
+    # Arguments of the tasks that search or sample.
+    beam_size: int = 1
+    seed: int | Sequence[int] | None = None
+
     @property
     def added_steps(self) -> int:
         """The steps that the model runs for a record, beyond the record's own."""
@@ -25,7 +29,7 @@ class Task(ABC):
     @property
     def uses_positions(self) -> bool:
         """Whether a result depends on `Record.position`."""
-        return False
+        return self.seed is not None
 
     @abstractmethod
     def outputs(self, engine: Engine) -> Sequence[Tensor]:

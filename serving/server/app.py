@@ -111,11 +111,11 @@ class Server:
 
     async def _infer(self, call: HttpCall, name: str, number: str | None, action: str) -> None:
         is_streamed, find = action == "generate_stream", partial(self.repository.find, name, number)
-        with Ticket(self._admission) as place:
+        with Ticket(self._admission) as ticket:
             if name not in self.repository.models and not self._streams.has_any(name):
                 find()  # refuses before the body is read
             body, length = (
-                await place.read(call.headers, call.receive),
+                await ticket.read(call.headers, call.receive),
                 call.headers.get(protocol.HEADER_LENGTH),
             )
             # Raw numbers need no parsing, but raw strings do.

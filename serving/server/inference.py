@@ -42,7 +42,7 @@ class Inference:
             model.engine.require_streaming()
             if rows.count != 1:
                 raise Refusal(f"A request of a stream holds one row, not {rows.count}.")
-            if getattr(task, "beam_size", 1) > 1 and isinstance(task, OnePass):
+            if task.beam_size > 1 and isinstance(task, OnePass):
                 raise Refusal("A stream is decoded greedily. Leave out beam_size.")
         for part in rows.parts:
             records = await call(reading / len(rows.parts) + len(part) * ROW_SECONDS, rows.records, part)
@@ -71,12 +71,10 @@ class Inference:
 
         raise_fault(records)
         steps = [len(output) for record in records for output in record.outputs if output.ndim > 1]
-        if (
-            beams := getattr(task, "beam_size", 1)
-        ) > 1:  # a step of a search takes hardly longer for many rows
-            seconds = max(steps) * SEARCH_STEP + sum(steps) * beams * BEAM_STEP
-            share = sum(steps) * beams * BEAM_STEP / seconds
-            await self._batcher.submit(together, (model, task), records, seconds, share)
+        if task.beam_size > 1:  # a step of a search takes hardly longer for many rows
+            own = sum(steps) * task.beam_size * BEAM_STEP
+            seconds = max(steps) * SEARCH_STEP + own
+            await self._batcher.submit(together, (model, task), records, seconds, own / seconds)
         else:
             seconds = len(records) * ROW_SECONDS + sum(steps) * LABEL
             await self._batcher.call(seconds, task.decode, model.engine, records)

@@ -161,7 +161,7 @@ def _part(name: str, text: Raw, decoder: msgspec.json.Decoder[Any]) -> Any:
 
 def _task(name: str, message: _Message) -> Task:
     task = _part("parameters", message.parameters, msgspec.json.Decoder(TASKS[name]))
-    if getattr(task, "beam_size", 1) > MAX_BEAMS:
+    if task.beam_size > MAX_BEAMS:
         raise Refusal(f"beam_size is over the limit of {MAX_BEAMS}.", 413)
     return task
 

@@ -57,7 +57,7 @@ class RequestRows:
         self._kept: dict[str, list[tuple[np.ndarray, list[int]]]] = {}
         self._strings = 0
         if task.uses_positions:
-            check_seed(getattr(task, "seed", None), self.count)
+            check_seed(task.seed, self.count)
         if request.outputs:
             self._check_outputs()
 
@@ -140,7 +140,7 @@ class RequestRows:
     def _cost(self, arrays: Sequence[np.ndarray]) -> tuple[int, int]:
         steps, per_step, besides = self.model.sizes.split(arrays)
         task = self.request.task
-        more_beams = getattr(task, "beam_size", 1) - 1
+        more_beams = task.beam_size - 1
         values = (steps + getattr(task, "steps", 0) + more_beams) * per_step + besides
         if isinstance(task, DecodeCtc):
             values += 4 * more_beams * steps  # the search keeps two int64 for each beam and step

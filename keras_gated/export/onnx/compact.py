@@ -11,6 +11,14 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
+def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """A graph's nodes, each after those of its subgraphs."""
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from all_nodes(inner)
+        yield node
+
+
 def names_read(graph: onnx.GraphProto) -> set[str]:
     """The values that a graph's nodes, its subgraphs and its outputs use."""
     names = {value.name for value in graph.output}

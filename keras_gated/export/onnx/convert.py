@@ -11,6 +11,7 @@ import onnx
 import tensorflow as tf
 
 from keras_gated import onnx_ops
+from keras_gated.export.onnx.compact import all_nodes, subgraphs
 from keras_gated.export.onnx.loop_weights import settle_loop_weights
 
 OPSET = 18
@@ -150,12 +151,9 @@ def to_onnx(
 
 def _remove_seeds(graph: onnx.GraphProto) -> None:
     """tf2onnx gives every draw a seed, with which each session would draw the same numbers."""
-    for node in graph.node:
-        for attribute in list(node.attribute):
-            if attribute.HasField("g"):
-                _remove_seeds(attribute.g)
-            elif attribute.name == "seed":
-                node.attribute.remove(attribute)
+    for node in all_nodes(graph):
+        for seed in [attribute for attribute in node.attribute if attribute.name == "seed"]:
+            node.attribute.remove(seed)
 
 
 def _rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:
@@ -164,6 +162,5 @@ def _rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:
     for node in graph.node:
         node.input[:] = [names.get(name, name) for name in node.input]
         node.output[:] = [names.get(name, name) for name in node.output]
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _rename(attribute.g, names)
+        for inner in subgraphs(node):
+            _rename(inner, names)

@@ -4,14 +4,12 @@ A runtime turns them back into float32 as it loads the file. So the arithmetic i
 do it, and no scale is taken from a batch, which would make a row's answer depend on its neighbours.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 import onnx
 from onnx.helper import make_node
 from onnx.numpy_helper import from_array, to_array
 
-from keras_gated.export.onnx.compact import subgraphs
+from keras_gated.export.onnx.compact import all_nodes, subgraphs
 
 # For each operator, which of its inputs may be weights.
 _WEIGHTS = {
@@ -34,7 +32,7 @@ def mark_weights(graph: onnx.GraphProto) -> None:
 
     A spectrogram's filters may not, as the logarithm after them would magnify their errors.
     """
-    nodes, chosen = list(_nodes(graph)), set[str]()
+    nodes, chosen = list(all_nodes(graph)), set[str]()
     before_loop, before_log = set[str](), set[str]()
     for node in reversed(nodes):
         if node.op_type in ("Loop", "If", *_RECURRENT) or not before_loop.isdisjoint(node.output):
@@ -48,13 +46,6 @@ def mark_weights(graph: onnx.GraphProto) -> None:
         for tensor in own.initializer:
             if tensor.name in chosen - before_log and tensor.data_type == onnx.TensorProto.FLOAT:
                 tensor.doc_string = _MARK
-
-
-def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        for inner in subgraphs(node):
-            yield from _nodes(inner)
-        yield node
 
 
 def rounded(model: onnx.ModelProto, dtype: str) -> onnx.ModelProto:
