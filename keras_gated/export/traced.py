@@ -215,7 +215,7 @@ class Traced:
             label = call.labels[tensor]
             if (
                 self.streaming
-                and not clock
+                and not (clock or label.is_summary)
                 and (label.unsafe or label.axes)
                 and tensor.shape[1:2].as_list() == [None]
             ):

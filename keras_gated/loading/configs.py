@@ -8,6 +8,7 @@ import keras
 from keras_gated.cells.activations import keras_2_hard_sigmoid
 from keras_gated.layers.time_distributed import TimeDistributed
 from keras_gated.loading import masks
+from keras_gated.loading.einsum_dense import EinsumDense
 from keras_gated.loading.releases import Release
 from keras_gated.weights.stock import TWINS
 
@@ -97,6 +98,9 @@ def updated(config: Any, release: Release) -> Any:
         parts |= {"module": _OURS[kind].__module__, "registered_name": name}
         if hasattr(_OURS[kind], "reset_states"):
             options = options | masks.recurrent_options(kind, release)
+    if release.is_before(3, 0) and kind == "EinsumDense" and None in options["output_shape"]:
+        name = keras.saving.get_registered_name(EinsumDense)
+        parts |= {"module": EinsumDense.__module__, "registered_name": name}
     return parts | {"class_name": kind, "config": options}
 
 

@@ -1,5 +1,6 @@
 """In a stream, the steps that wait for later ones: in a sliding window, or for a slower branch."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -34,10 +35,16 @@ def aligned(
 ) -> list[tuple[tf.Tensor, Label]]:
     """Tensors that meet step by step, each delayed as much as the slowest."""
     pairs = list(zip(tensors, labels, strict=True))
-    counts = np.arange(COMPARED_STEPS)
-    ready = {c: c.ready(counts) for label in labels for _, c in label.clocks() if not c.is_whole}
-    if len(ready) < 2:
+    by_axis = collections.defaultdict(set)  # counted from the last, as in broadcasting
+    for label in labels:
+        for axis, clock in label.clocks():
+            if not clock.is_whole:
+                by_axis[axis - len(label.axes)].add(clock)
+    meeting = {clock for clocks in by_axis.values() if len(clocks) > 1 for clock in clocks}
+    if not meeting:
         return pairs
+    counts = np.arange(COMPARED_STEPS)
+    ready = {c: c.ready(counts) for label in labels for _, c in label.clocks() if c in meeting}
     slowest = min(ready, key=lambda clock: ready[clock].sum())
     like, axis = next((x, axis) for x, label in pairs for axis, clock in label.clocks() if clock is slowest)
     for index, (x, label) in enumerate(pairs):

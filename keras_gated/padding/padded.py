@@ -186,7 +186,8 @@ class PaddedCall:
         is_odd = any(labels[s].axes for s in states) or (labels[x].axes and (not clock or last_is_blanked))
         for index, y in enumerate(flat):
             if is_odd:
-                label = Label(ahead=ahead, unsafe=labels.unsafe().unsafe)
+                is_summary = is_carried and index >= sequences
+                label = Label(is_summary=is_summary, ahead=ahead, unsafe=labels.unsafe().unsafe)
             elif clock and index < sequences:
                 label = Label.of_sequence(clock, y.shape.rank, ahead=ahead)
             else:

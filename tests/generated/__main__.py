@@ -1,4 +1,4 @@
-"""`make fuzz`: checks new cases for a given time, and prints the first that fails, made small."""
+"""`make fuzz`: checks new cases for a given time, and prints each that fails, made small."""
 
 import argparse
 import itertools
@@ -63,24 +63,25 @@ def main():
     print(f"Seed {options.seed}, for {options.minutes:g} minutes.", flush=True)
     deadline, numbers = time.monotonic() + 60 * options.minutes, itertools.count()
     turns = [kind for share in range(9) for kind in options.kinds if share < harness.KINDS[kind][1]]
-    reports = []
+    failures = []
 
     def keep_going(_):
         counts = Counter()
-        while not reports and (left := deadline - time.monotonic()) > 0:
+        while (left := deadline - time.monotonic()) > 0:
             seed = [options.seed, number := next(numbers)]
             threads = int(np.random.default_rng(seed).choice([2, 2, 3, 4, *range(1, 17)]))
             found, report = run_process(turns[number % len(turns)], seed, threads, min(left, PROCESS_SECONDS))
             counts += found
             if report:
-                reports.append(report)
+                failures.append(report)
+                print(report, flush=True)
         return counts
 
     with ThreadPoolExecutor(options.processes) as pool:
         counts = sum(pool.map(keep_going, range(options.processes)), Counter())
     for outcome, count in sorted(counts.items()):
         print(f"{count:7} {outcome}")
-    sys.exit("\n".join(reports) if reports else None)
+    sys.exit(f"{len(failures)} failed." if failures else None)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import pickle
 import subprocess
 import sys
 import time
+import traceback
 from collections import Counter
 from pathlib import Path
 
@@ -97,14 +98,19 @@ def failure_of(case):
     return None
 
 
+def _origin(error):
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    return type(error), last.filename, last.lineno
+
+
 def shrunk(case, error, seconds=120):
-    """A case as simple as can be found in that time, which fails with the same type of error."""
+    """A case as simple as can be found in that time, which fails with that type of error at that line."""
     deadline = time.monotonic() + seconds
     while True:
         for candidate in case.simpler():
             if time.monotonic() > deadline:
                 return case, error
-            if type(other := failure_of(candidate)) is type(error):
+            if (other := failure_of(candidate)) and _origin(other) == _origin(error):
                 case, error = candidate, other
                 break
         else:

@@ -12,6 +12,7 @@ OLD_FILES = [
     OldFileCase(sources=["characters", "embedding"], pieces=["average", "multi-head"], form="keras"),
     OldFileCase(pieces=["dense", "separable", "lambda"], form="json checkpoint", extra="cut", seed=1),
     OldFileCase(pieces=["bidirectional state"], form="saved model", extra="loss", seed=1),
+    OldFileCase(pieces=["einsum"], end="flat"),
 ]
 EXPORTS = [
     ExportCase(pieces=["reverse scan", "spectrum", "lengths mask"], end="dot softmax"),

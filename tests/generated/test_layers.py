@@ -79,6 +79,10 @@ def test_odd_values(case):
     assert_pass(*cases, *(case.served() for case in cases))
 
 
+def test_a_stream_of_frames_that_gives_its_last_output_alone():
+    assert_pass(FRAMES.but(frame=(3, 1), sequences=False, state="carried", zero_masked=True).served())
+
+
 def test_a_failing_case_is_made_small():
     class Faulty(LayerCase):
         def check(self):

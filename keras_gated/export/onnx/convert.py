@@ -162,6 +162,12 @@ def _convert(traced: Any, handlers: dict[str, Any]) -> onnx.ModelProto:
     passes = ("Transpose", "ConstFold", "Loop", "MergeDuplicatedNodes", "Identity", "BackToBack", "Einsum")
     chosen = {name: getattr(optimizer, f"{name}Optimizer") for name in passes}
 
+    class TransposeOptimizer(optimizer.TransposeOptimizer):
+        def post_optimize_action(self) -> None:
+            """Keep a transpose past axes of size 1. The reshape in its place fails on a chunk of no steps."""
+
+    chosen["Transpose"] = TransposeOptimizer
+
     def converted(frozen: Any) -> Any:
         with tf.Graph().as_default() as imported:
             tf.import_graph_def(frozen, name="")
@@ -172,9 +178,8 @@ def _convert(traced: Any, handlers: dict[str, Any]) -> onnx.ModelProto:
         graph = converted(frozen := tf_loader.from_function(traced, inputs, outputs))
         try:
             graph = optimizer.optimize_graph(graph, catch_errors=False, optimizers=chosen)
-        except (
-            Exception
-        ):  # to go on without a pass that fails, it copies the graph before each, which is slow
+        except Exception:
+            # To go on without a pass that fails, it copies the graph before each, which is slow.
             graph = optimizer.optimize_graph(converted(frozen), optimizers=chosen)
         return graph.make_model("")
 
