@@ -132,7 +132,7 @@ def _demo(arguments: argparse.Namespace) -> None:
 def _export(arguments: argparse.Namespace) -> None:
     if not arguments.model.exists():
         raise ValueError(f"There is no file {arguments.model}. Save one with `model.save('model.keras')`.")
-    from keras_gated import api
+    import keras_gated as kg
 
     sys.path.insert(0, os.getcwd())
     for module in arguments.modules:
@@ -144,14 +144,14 @@ def _export(arguments: argparse.Namespace) -> None:
     options: dict[str, Any] = {name: value for name, value in given.items() if value}
     options |= {} if arguments.threshold is None else {"threshold": arguments.threshold}
     ending = arguments.output.suffix.lower()
-    export: Any = {".onnx": api.export_onnx, ".tflite": api.export_litert}.get(ending, api.export_saved_model)
+    export: Any = {".onnx": kg.export_onnx, ".tflite": kg.export_litert}.get(ending, kg.export_saved_model)
     if others := options.keys() - inspect.signature(export).parameters.keys():
         option = min(others).replace("_", "-")
         raise ValueError(f"This kind of export does not take --{option}. Give an output that ends in .onnx.")
     if arguments.model.suffix.lower() in CHECKPOINTS:
-        model = api.RAFT.from_checkpoint(arguments.model)
+        model = kg.RAFT.from_checkpoint(arguments.model)
     else:
-        model = api.load_model(arguments.model, weights=arguments.weights_file, outputs=arguments.outputs)
+        model = kg.load_model(arguments.model, weights=arguments.weights_file, outputs=arguments.outputs)
     example = arguments.example and _example(arguments.example, model)
     print(
         export(
@@ -170,7 +170,7 @@ def _example(path: Path, model: Any) -> Any:
     import keras
     import numpy as np
 
-    from keras_gated import probes
+    from keras_gated.analysis import probes
 
     if path.suffix.lower() not in (".npy", ".npz"):
         raise ValueError("--example takes a batch in a .npy file, or one for each input in a .npz file.")

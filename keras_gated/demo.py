@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from tqdm import tqdm
 
+import keras_gated as kg
 import serving
-from keras_gated import api as kg
 from serving.atomic import replacing
 
 EPOCHS = 30

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
+from copy import replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+import msgspec
 import numpy as np
 
 from serving.errors import newer_format
@@ -17,6 +18,10 @@ TEXT = "object"  # the type of strings, as NumPy holds them
 OWN_CLOCK = -1  # of a result, such as generated tokens, whose steps are those of no input
 
 Batching = Literal["padded", "equal", "single"]
+
+
+class _Stored(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A part of the signature. Its fields are the keys of its JSON."""
 
 
 class Resize(NamedTuple):
@@ -37,8 +42,7 @@ def resized(steps: Any, resizes: Sequence[Resize]) -> Any:
     return steps
 
 
-@dataclass(frozen=True)
-class Text:
+class Text(_Stored, frozen=True):
     """How strings become the ids that a graph takes.
 
     Attributes:
@@ -55,7 +59,7 @@ class Text:
         is_counted: Whether the graph takes the count of each id, and not the ids.
     """
 
-    words: tuple[str | None, ...] = field(repr=False)
+    words: tuple[str | None, ...]
     unknown: int
     buckets: int = 1
     cleaning: tuple[tuple[Any, ...], ...] = ()
@@ -64,12 +68,15 @@ class Text:
     ngrams: tuple[int, ...] = (1,)
     is_counted: bool = False
 
+    def __repr__(self) -> str:
+        return f"Text({len(self.words)} words, split={self.split!r})"
+
 
 class Spacing(NamedTuple):
     """The distance between steps: so many of a "number", "second", "day", "business day" or kind of month."""
 
     unit: str
-    size: float
+    size: int | float
 
     def __str__(self) -> str:
         return (
@@ -79,8 +86,7 @@ class Spacing(NamedTuple):
         )
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(_Stored, frozen=True):
     """How the long table that a model was trained on was read. Its other columns are named in each `Tensor`.
 
     Attributes:
@@ -104,13 +110,12 @@ class Layout:
             f"time in {', '.join(self.time_columns)}" if self.time_columns else "rows in order",
             f"windows of {self.window}" if self.window else "whole series",
         ]
-        return "; ".join(
-            parts + [f"a horizon of {self.horizon} steps of {self.spacing}"] * bool(self.horizon)
-        )
+        if self.horizon:
+            parts.append(f"a horizon of {self.horizon} steps of {self.spacing}")
+        return "; ".join(parts)
 
 
-@dataclass(frozen=True)
-class Tensor:
+class Tensor(_Stored, frozen=True):
     """One of the model's own inputs or outputs.
 
     Attributes:
@@ -151,7 +156,7 @@ class Tensor:
     name: str
     dtype: str
     shape: tuple[int | None, ...]
-    clock: int | None = None
+    clock: int | None = msgspec.field(default=None, name="clock")
     lengths: str | None = None
     vocabulary: int | None = None
     features: tuple[str, ...] = ()
@@ -207,8 +212,7 @@ class Tensor:
         return any(feed.text and (feed.text.split == "category" or len(feed.shape) > 1) for feed in self.ids)
 
 
-@dataclass(frozen=True)
-class State:
+class State(_Stored, frozen=True):
     """A value that a streaming export carries from one chunk to the next.
 
     Every state starts as zeros. Free axes (the height and width of a convolutional state) may start
@@ -231,8 +235,7 @@ class State:
     started: bool = False
 
 
-@dataclass(frozen=True)
-class Raft:
+class Raft(_Stored, frozen=True):
     """A RAFT's graph also takes the optional `iterations`, `initial_flow` and `features1`, and gives
     `coarse_flow` and `features2`.
 
@@ -250,8 +253,7 @@ class Raft:
         return Signature(frames, (flow,), "single", "one pair fills the cores", raft=self)
 
 
-@dataclass(frozen=True)
-class Signature:
+class Signature(_Stored, frozen=True, dict=True):
     """How to call an exported model.
 
     Attributes:
@@ -332,7 +334,7 @@ class Signature:
 
     def to_metadata(self) -> dict[str, str]:
         """Return the entries to store in the ONNX file's metadata."""
-        return {METADATA_KEY: json.dumps({"format": FORMAT, **_plain(self)})}
+        return {METADATA_KEY: json.dumps({"format": FORMAT, **msgspec.to_builtins(self)})}
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> Signature:
@@ -342,7 +344,9 @@ class Signature:
             stored = json.loads(metadata[key])
             version = stored.pop("format")
             if version <= newest:
-                return _built(cls, stored) if key == METADATA_KEY else Raft(**stored).signature()
+                if key == _RAFT_1_KEY:
+                    return msgspec.convert(stored, Raft).signature()
+                return msgspec.convert(stored, cls)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"its signature is damaged ({error!r}). Export the model again.") from error
         raise newer_format("it", version, newest)
@@ -351,28 +355,3 @@ class Signature:
 def is_signed(metadata: Mapping[str, str]) -> bool:
     """Whether a file is one of our exports."""
     return METADATA_KEY in metadata or _RAFT_1_KEY in metadata
-
-
-_PARTS: dict[str, Any] = dict.fromkeys(("inputs", "outputs", "ids", "context"), Tensor) | {
-    "states": State,
-    "text": Text,
-    "layout": Layout,
-    "raft": Raft,
-}
-
-
-def _plain(value: Any) -> Any:
-    """For JSON, without the fields that have their defaults."""
-    if is_dataclass(value):
-        own = ((part, getattr(value, part.name)) for part in fields(value))
-        return {part.name: _plain(x) for part, x in own if part.default is MISSING or x != part.default}
-    return list(map(_plain, value)) if isinstance(value, tuple) else value
-
-
-def _built(kind: Any, stored: Any) -> Any:
-    """Undo `_plain`."""
-    if isinstance(stored, dict):
-        parts = {name: _built(_PARTS.get(name), value) for name, value in stored.items()}
-        parts |= {"resizes": tuple(Resize(*r) for r in parts["resizes"])} if "resizes" in parts else {}
-        return kind(**parts | ({"spacing": Spacing(*parts["spacing"])} if "spacing" in parts else {}))
-    return tuple([_built(kind, value) for value in stored]) if isinstance(stored, list) else stored

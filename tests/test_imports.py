@@ -1,4 +1,4 @@
-"""Imports run one way, and private names of Keras and TensorFlow stay in two modules."""
+"""Imports run one way, and private names of Keras and TensorFlow stay in `compat`."""
 
 import ast
 import sys
@@ -6,34 +6,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # A part may import only those before it.
-ORDER = [
-    *(
-        "private",
-        "private_tf",
-        "arguments",
-        "tensors",
-        "nests",
-        "probes",
-        "feature_names",
-        "datasets",
-        "plots",
-    ),
-    *(
-        "cells",
-        "loop",
-        "layers",
-        "padding",
-        "weights",
-        "loading",
-        "inspection",
-        "tables",
-        "training",
-        "onnx_ops",
-        "raft",
-        "export",
-    ),
-    *("api", "demo", "__init__"),
-]
+ORDER = """compat common datasets plots cells loop layers analysis weights loading inspection tables training
+    raft export __init__ demo""".split()  # noqa: SIM905
 
 
 def imports(package):
@@ -54,10 +28,9 @@ def test_imports_run_one_way():
 
 def test_private_modules_are_imported_in_one_place():
     hidden = ("keras.src", "tensorflow.python", "tensorflow.compiler")
-    assert {part for part, name in imports("keras_gated") if name.startswith(hidden)} == {
-        "private",
-        "private_tf",
-    }
+    assert {part for part, name in imports("keras_gated") if name.startswith(hidden)} == {"compat"}
+    hidden = ("onnxruntime.capi", "uvicorn.protocols")
+    assert {part for part, name in imports("serving") if name.startswith(hidden)} == {"compat"}
 
 
 def test_serving_imports_no_framework():

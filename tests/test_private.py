@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_gated import private, private_tf
-from keras_gated.padding.stand_ins import standing_in
+from keras_gated.analysis.stand_ins import standing_in
+from keras_gated.compat import layer_calls, op_creation, private, private_tf, transforms
 
 
 def owners():
@@ -47,7 +47,7 @@ def owners():
 
 def test_every_private_attribute_in_the_source_is_pinned():
     pinned, used = owners(), set()
-    for module in (private, private_tf):
+    for module in (private, private_tf, op_creation):
         for node in ast.walk(ast.parse(Path(module.__file__).read_text())):
             used |= {getattr(node, field, None) for field in ("attr", "value", "arg")}
     ours = {"_replace", "_scratch"}
@@ -156,7 +156,7 @@ def test_operations_are_intercepted_in_this_thread_alone():
         return create([inputs[0] / 2] if kind == "Square" else inputs)
 
     def square(x):
-        with tf.GradientTape() as tape, private_tf.intercepting(halved), ThreadPoolExecutor(1) as pool:
+        with tf.GradientTape() as tape, op_creation.intercepting(halved), ThreadPoolExecutor(1) as pool:
             tape.watch(x)
             graph, y = tf.compat.v1.get_default_graph(), tf.square(x)
             other = pool.submit(graph.create_op, "Square", [x], [x.dtype]).result()
@@ -281,3 +281,30 @@ def test_keras_looks_up_its_transforms_at_each_call(monkeypatch):
         "forward",
         "inverse",
     )
+
+
+@pytest.mark.parametrize(
+    ("module", "owner", "name", "use"),
+    [
+        (
+            layer_calls,
+            layer_calls._PATCH,
+            "applied",
+            lambda: layer_calls.replacing_layers(lambda layer: layer),
+        ),
+        (
+            transforms,
+            transforms._PATCHES[1],
+            "applied",
+            lambda: transforms.redirecting_transforms(None, None),
+        ),
+        (op_creation, op_creation, "_intercepting", op_creation.intercepting),
+    ],
+)
+def test_a_patch_that_no_longer_fires_stops_its_first_use(monkeypatch, module, owner, name, use):
+    module._check_once.cache_clear()
+    with monkeypatch.context() as patching:
+        patching.setattr(owner, name, lambda *_: contextlib.nullcontext())
+        with pytest.raises(RuntimeError, match="has no effect on Keras"):
+            use()
+    use()

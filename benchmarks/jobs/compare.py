@@ -1,9 +1,9 @@
 """The tables of the three jobs."""
 
-import dataclasses
 import json
 import subprocess
 import tempfile
+from copy import replace
 from functools import partial
 from pathlib import Path
 
@@ -44,7 +44,7 @@ def serving() -> None:
         records = [x if len(x) > 1 else x[0] for x, _ in tasks.draw(task, 2000)[0]]
         with tempfile.TemporaryDirectory() as folder:
             report = kg.export_onnx(in_keras.build(task, True), Path(folder, "padded.onnx"))
-            equal = dataclasses.replace(report.signature, batching="equal")
+            equal = replace(report.signature, batching="equal")
             onnx.helper.set_model_props(proto := onnx.load(report.path), equal.to_metadata())
             onnx.save(proto, Path(folder, "equal.onnx"))
             runs = {

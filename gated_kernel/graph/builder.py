@@ -1,10 +1,10 @@
 """Builds a `StepGraph` from operations on whole tensors, each a list of pieces side by side."""
 
-import dataclasses
 import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from copy import replace
 
 from gated_kernel.graph.nodes import Graph, Node, Place, with_starts
 from gated_kernel.graph.step import Product, StepGraph
@@ -22,9 +22,7 @@ def build(blank: StepGraph, equations: Callable[[StepBuilder], list[Pieces]]) ->
     while True:
         known = sum(map(len, cuts.values()))
         projections = [Product(i, ()) for i, linear in enumerate(blank.maps) if linear.input is not None]
-        step = dataclasses.replace(
-            blank, graph=Graph(), maps=list(blank.maps), products=projections, numbers=[]
-        )
+        step = replace(blank, graph=Graph(), maps=list(blank.maps), products=projections, numbers=[])
         step.new = equations(StepBuilder(step, cuts))
         if known == sum(map(len, cuts.values())):
             return step

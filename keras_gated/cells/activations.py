@@ -3,7 +3,7 @@
 import keras
 from keras import ops
 
-from keras_gated.tensors import Tensor
+from keras_gated.common.tensors import Tensor
 
 
 @keras.saving.register_keras_serializable("keras_gated")

@@ -7,14 +7,15 @@ from typing import Any, ClassVar
 import keras
 from keras import ops
 
-from keras_gated import arguments, private
 from keras_gated.cells import noise as noises
 from keras_gated.cells import settings
 from keras_gated.cells.binding import Binding, Recur
 from keras_gated.cells.config import arguments_of, restore
 from keras_gated.cells.linear import Geometry
 from keras_gated.cells.recurrence import Recurrence
-from keras_gated.tensors import Tensor, Tensors, dimensions
+from keras_gated.common import arguments
+from keras_gated.common.tensors import Tensor, Tensors, dimensions
+from keras_gated.compat import private
 
 
 class Cell(keras.layers.Layer, private.DropoutRNNCell):

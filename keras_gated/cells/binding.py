@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, Protocol
 import keras
 from keras import ops
 
-from keras_gated import private
 from keras_gated.cells import effects
 from keras_gated.cells import noise as noises
 from keras_gated.cells.linear import Geometry, Linear
 from keras_gated.cells.noise import Noise
 from keras_gated.cells.recurrence import Maps, Recurrence
-from keras_gated.tensors import Tensor, Tensors
+from keras_gated.common.tensors import Tensor, Tensors
+from keras_gated.compat import private
 
 NORM_EPSILON = 1e-5
 

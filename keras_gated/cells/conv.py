@@ -5,13 +5,13 @@ from typing import Any
 
 import keras
 
-from keras_gated import arguments
 from keras_gated.cells import settings
 from keras_gated.cells.convolutional import Convolutional, PerAxis
 from keras_gated.cells.gru import GRUEquations
 from keras_gated.cells.lstm import LSTMEquations
 from keras_gated.cells.recurrence import Recurrence
-from keras_gated.tensors import Tensor, Tensors
+from keras_gated.common import arguments
+from keras_gated.common.tensors import Tensor, Tensors
 
 
 @keras.saving.register_keras_serializable("keras_gated")

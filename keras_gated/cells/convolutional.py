@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
-from keras_gated import arguments
 from keras_gated.cells.base import Cell
 from keras_gated.cells.linear import Geometry
+from keras_gated.common import arguments
 
 PerAxis = int | Sequence[int]
 

@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_gated import private
+from keras_gated.compat import private
 
 _MAX_DEPTH = 6
 _PACKAGES = ("keras.", "keras_gated.", "tensorflow.", "torch.", "jax.", "numpy.")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
-from keras_gated.tensors import Tensor
+from keras_gated.common.tensors import Tensor
 
 
 @dataclass(frozen=True)

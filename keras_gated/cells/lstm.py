@@ -6,10 +6,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_gated import arguments
 from keras_gated.cells.base import Cell
 from keras_gated.cells.binding import Recur, normalize
-from keras_gated.tensors import Tensor, Tensors
+from keras_gated.common import arguments
+from keras_gated.common.tensors import Tensor, Tensors
 
 
 class LSTMEquations(Cell):

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_gated import arguments
-from keras_gated.tensors import Tensor, Tensors, dimensions
+from keras_gated.common import arguments
+from keras_gated.common.tensors import Tensor, Tensors, dimensions
 
 RATES = ("dropout", "recurrent_dropout", "drop_connect", "zoneout")
 

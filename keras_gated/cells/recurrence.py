@@ -1,13 +1,14 @@
 """What a cell hands to a time loop: a pure step function and the tensors that it runs on."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from copy import replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from keras import ops
 
 from keras_gated.cells.linear import Linear
-from keras_gated.tensors import Tensor, Tensors
+from keras_gated.common.tensors import Tensor, Tensors
 
 Maps = Sequence[Linear | Callable[[Tensor], Tensor]]
 StepFunction = Callable[[Tensors, Tensors, Maps, Tensors, Tensors], tuple[list[Tensor], dict[str, Tensor]]]

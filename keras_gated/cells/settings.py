@@ -5,8 +5,8 @@ from typing import Any
 
 import keras
 
-from keras_gated import arguments
 from keras_gated.cells.noise import zoneout_rates
+from keras_gated.common import arguments
 
 # Each takes the cell, the name and the value, and returns the value to keep. The next call applies it.
 CHANGEABLE: dict[str, Callable[[Any, str, Any], Any]] = {

@@ -5,10 +5,10 @@ from typing import Any
 
 import keras
 
-from keras_gated import arguments
 from keras_gated.cells.base import Cell
 from keras_gated.cells.binding import Recur
-from keras_gated.tensors import Tensor, Tensors
+from keras_gated.common import arguments
+from keras_gated.common.tensors import Tensor, Tensors
 
 
 @keras.saving.register_keras_serializable("keras_gated")

@@ -6,14 +6,12 @@ from typing import Any
 
 import keras
 
-from keras_gated.export import pipeline
+from keras_gated.export import pipeline, saved_model
 from keras_gated.export.layout import TableLayout
-from keras_gated.export.litert import LiteRtFile
-from keras_gated.export.onnx.file import OnnxFile
-from keras_gated.export.onnx.raft import FlowOnnxFile
+from keras_gated.export.onnx import file as onnx_file
+from keras_gated.export.onnx import raft as onnx_raft
 from keras_gated.export.options import Names, Options
 from keras_gated.export.report import Report
-from keras_gated.export.saved_model import FlowSavedModel, SavedModel
 from keras_gated.export.thresholds import Threshold
 from keras_gated.raft import RAFT
 from keras_gated.tables.dataset import TableDataset
@@ -73,19 +71,21 @@ def export_onnx(
         allow_missing = allow_missing or layout.takes_gaps
         example = layout.example() if example is None else example
     options = Options(
-        streaming,
-        example,
-        features,
-        classes,
-        allow_missing,
-        weights,
-        lengths,
-        any_length,
-        threshold,
-        layout,
-        sample_rate,
+        streaming=streaming,
+        example=example,
+        features=features,
+        classes=classes,
+        allow_missing=allow_missing,
+        weights=weights,
+        lengths=lengths,
+        any_length=any_length,
+        threshold=threshold,
+        layout=layout,
+        sample_rate=sample_rate,
     )
-    return pipeline.export(model, path, FlowOnnxFile if isinstance(model, RAFT) else OnnxFile, options)
+    if isinstance(model, RAFT):
+        return pipeline.export_flow(model, path, onnx_raft.FORMAT, options)
+    return pipeline.export_sequences(model, path, onnx_file.FORMAT, options)
 
 
 def export_saved_model(
@@ -107,8 +107,10 @@ def export_saved_model(
         model, streaming, example, any_length: See `export_onnx`.
         path: The folder to write. It may hold an earlier SavedModel, but nothing else.
     """
-    kind = FlowSavedModel if isinstance(model, RAFT) else SavedModel
-    return pipeline.export(model, path, kind, Options(streaming, example, any_length=any_length))
+    options = Options(streaming=streaming, example=example, any_length=any_length)
+    if isinstance(model, RAFT):
+        return pipeline.export_flow(model, path, saved_model.FLOW_FORMAT, options)
+    return pipeline.export_sequences(model, path, saved_model.FORMAT, options)
 
 
 def export_litert(
@@ -132,6 +134,11 @@ def export_litert(
     """
     if isinstance(model, RAFT):
         raise ValueError("RAFT needs operators that LiteRT lacks. Use `export_onnx` or `export_saved_model`.")
-    return pipeline.export(
-        model, path, LiteRtFile, Options(streaming, example, weights=weights, any_length=any_length)
-    )
+    try:
+        from keras_gated.export import litert
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            "`export_litert` needs the package ai-edge-litert. Install keras-gated with its `litert` extra."
+        ) from error
+    options = Options(streaming=streaming, example=example, weights=weights, any_length=any_length)
+    return pipeline.export_sequences(model, path, litert.FORMAT, options)

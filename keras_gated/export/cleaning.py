@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_gated import private_tf
+from keras_gated.compat import private_tf
 from keras_gated.export.substitutes import new_axes
 
 Cleaning = tuple[tuple[Any, ...], ...]

@@ -1,10 +1,8 @@
 """Finds the first layer at which an export differs from Keras."""
 
-import collections
-import copy
-import dataclasses
 import tempfile
 from collections.abc import Callable, Sequence
+from copy import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,55 +10,48 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import private_tf, probes
-from keras_gated.export.inference import for_inference, row_by_row
-from keras_gated.export.traced import Traced
-from keras_gated.export.verify import BatchMismatchError, Checker
-from keras_gated.padding.padded import describe
-from keras_gated.padding.stand_ins import original, routed, standing_in
+from keras_gated.analysis import probes
+from keras_gated.analysis.padded import describe
+from keras_gated.analysis.stand_ins import routed
+from keras_gated.export.formats import Format
+from keras_gated.export.function import layer_results
+from keras_gated.export.inference import call_in_keras
+from keras_gated.export.plan import Plan
+from keras_gated.export.runner import Runner
 
 
-def first_difference(checker: Checker, error: BatchMismatchError, kind: Callable[[Traced], Any]) -> str:
-    """Write the model again with every layer's result as an output. Empty if none of those differs."""
-    traced = copy.copy(checker.traced)
-    traced.lowering, traced.tapped = (
-        dataclasses.replace(traced.lowering, steps=type(traced.lowering.steps)()),
-        {},
-    )
-    file = kind(traced)
+def first_difference(plan: Plan, kind: Format[Plan], batch: Sequence[np.ndarray], runner: int) -> str:
+    """Write the model again with every layer's result as an output. Empty if none of those differs.
+
+    `runner` is the position, among the file's, of the one that differed.
+    """
+    file = kind.convert(replace(plan, settings=replace(plan.settings, taps_layers=True)))
     with tempfile.TemporaryDirectory() as folder:
-        file.write(path := Path(folder, "layers"), "float32")
-        run = file.reload_on_kernel(path) if error.is_on_kernel else file.reload(path)
-        actual = run(checker.feed(error.batch))
-    expected = _results_in_keras(traced, error.batch)
-    for name, (layer, call) in traced.tapped.items():
+        file.write(path := Path(folder, "layers"))
+        actual = Runner(file.reload(path)[runner], file.signature).all_results(batch)
+    for name, layer, expected in _results_in_keras(plan, batch):
         try:
-            if (wanted := expected.get((id(layer), call))) is not None and probes.is_finite(wanted):
-                probes.check_same(actual[name], wanted, checker.tolerance, "")
+            if name in actual and probes.is_finite(expected):
+                probes.check_same(actual[name], expected, probes.tolerance(plan.model), "")
         except probes.MismatchError:
             return describe(layer)
     return ""
 
 
-def _results_in_keras(traced: Traced, batch: Sequence[np.ndarray]) -> dict[tuple[int, int], np.ndarray]:
-    """The first result of each call of each layer, by the layer's id and the call's number."""
+def _results_in_keras(plan: Plan, batch: Sequence[np.ndarray]) -> list[tuple[str, keras.Layer, np.ndarray]]:
+    places: list[tuple[str, keras.Layer]] = []
 
-    def trace(*inputs: tf.Tensor) -> Any:
-        graph, counts, results = private_tf.function_graph(), collections.Counter[int](), {}
+    def trace(*inputs: tf.Tensor) -> list[tf.Tensor]:
+        calls = []
 
-        def note(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            result, key = call(*args, **kwargs), id(original(layer))
-            if tf.is_symbolic_tensor(y := keras.tree.flatten(result)[0]) and y.graph is graph:
-                results[key, counts[key]] = y
-            counts[key] += 1
+        def note(layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            calls.append((layer, result := call(*args, **kwargs)))
             return result
 
-        with (
-            traced.lowering.noise.replacing(),
-            standing_in(traced.model, for_inference, row_by_row, routed(note)) as model,
-        ):
-            model(keras.tree.pack_sequence_as(traced.input_structure, inputs))
-        return results
+        call_in_keras(plan.model, plan.settings.structure, inputs, routed(note))
+        found = list(layer_results(plan.model, calls))
+        places[:] = [(name, layer) for name, layer, _ in found]
+        return [y for _, _, y in found]
 
-    found = tf.function(trace, traced.inputs, autograph=False)(*batch)
-    return {key: y.numpy() for key, y in found.items()}
+    results = tf.function(trace, plan.inputs, autograph=False)(*batch)
+    return [(name, layer, y.numpy()) for (name, layer), y in zip(places, results, strict=True)]

@@ -1,14 +1,13 @@
 """Writes a real signal's Fourier transform, and its inverse, as matrix products, which all runtimes have."""
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from keras_gated import private_tf
-from keras_gated.onnx_ops import is_for_onnx, onnx_op
+from keras_gated.common.onnx_ops import is_for_onnx, onnx_op
+from keras_gated.compat import private_tf
+from keras_gated.compat.op_creation import Attributes, Create
 
 _REFUSAL = (
     "Of complex numbers, an export can hold only the Fourier transform of a real signal of fixed length, and "
@@ -22,12 +21,10 @@ _PARTS: dict[str, Callable[[tf.Tensor, tf.Tensor], tf.Tensor]] = {
 }
 
 
-def as_products() -> contextlib.AbstractContextManager[None]:
-    """In the function being traced, compute with the real and imaginary parts of each transform."""
-    return private_tf.intercepting(_create)
-
-
-def _create(kind: str, inputs: Sequence[tf.Tensor], attributes: Any, create: Any) -> tf.Operation:
+def as_products(
+    kind: str, inputs: Sequence[tf.Tensor], attributes: Attributes, create: Create
+) -> tf.Operation:
+    """An `Interceptor` that computes with the real and imaginary parts of each transform."""
     if kind == "Atan2":
         return _angle(inputs[1], inputs[0], create(inputs).outputs[0]).op
     if kind == "IRFFT":

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import private_tf
+from keras_gated.compat import private_tf
 
 
 def ancestors(tensors: Iterable[tf.Tensor]) -> Iterator[tf.Operation]:

@@ -2,15 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_gated import private
+from keras_gated.analysis.stand_ins import Changes, on_plain_loop, standing_in, stateless
+from keras_gated.compat import private
+from keras_gated.compat.op_creation import intercepting
+from keras_gated.export.noise import RandomDraws
 from keras_gated.layers.time_distributed import WRAPPERS, each_step
-from keras_gated.padding.stand_ins import on_plain_loop, standing_in, stateless
 
 
 def for_inference(layer: Any) -> dict[str, Any]:
@@ -41,6 +43,15 @@ def inferring(model: keras.Model, action: Callable[..., Any] | None = None) -> C
             return action(stand_in, *args, **kwargs) if action else stand_in(*args, **kwargs)
 
     return run
+
+
+def call_in_keras(model: keras.Model, structure: Any, inputs: Sequence[tf.Tensor], *changes: Changes) -> Any:
+    """Trace the model on its flat inputs as Keras runs it, but with a fixed pattern for random numbers."""
+    with (
+        intercepting(RandomDraws(is_fixed=True).create),
+        standing_in(model, for_inference, row_by_row, *changes) as stand_in,
+    ):
+        return stand_in(keras.tree.pack_sequence_as(structure, inputs))
 
 
 def on_cpu() -> contextlib.AbstractContextManager[None]:

@@ -1,7 +1,7 @@
 """Puts the layout of a training table into an export's signature."""
 
-import dataclasses
 from collections.abc import Sequence
+from copy import replace
 from typing import Any
 
 import keras
@@ -53,9 +53,7 @@ class TableLayout:
     def described(self, signature: Signature) -> Signature:
         layout = self._samples.steps.layout
         inputs = [
-            dataclasses.replace(
-                t, is_future=p.steps == "horizon", window=layout.window if p.steps == "window" else 0
-            )
+            replace(t, is_future=p.steps == "horizon", window=layout.window if p.steps == "window" else 0)
             for t, p in zip(signature.inputs, self._samples.inputs, strict=True)
         ]
         past = (
@@ -68,7 +66,7 @@ class TableLayout:
                     f"{layout.horizon} after it. End the model in a layer that gives those."
                 )
         outputs = map(self._output, signature.outputs, self._targets, strict=True)
-        return dataclasses.replace(signature, inputs=tuple(inputs), outputs=tuple(outputs), layout=layout)
+        return replace(signature, inputs=tuple(inputs), outputs=tuple(outputs), layout=layout)
 
     def _output(self, tensor: Tensor, targets: tuple[str, ...]) -> Tensor:
         count, has_steps = len(self._quantiles), self._samples.steps.layout.horizon > 1
@@ -78,4 +76,4 @@ class TableLayout:
                 f"Output {tensor.name!r} has the shape {tensor.shape}. With `quantiles`, it ends in an axis "
                 f"of {count}, after one for the horizon's steps and one for several targets."
             )
-        return dataclasses.replace(tensor, targets=targets, quantiles=self._quantiles)
+        return replace(tensor, targets=targets, quantiles=self._quantiles)

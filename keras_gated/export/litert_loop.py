@@ -1,15 +1,15 @@
 """The loop over time without TensorFlow's lists, which LiteRT has only at a fixed batch size."""
 
-import dataclasses
+from copy import replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from keras_gated.common.tensors import Tensors, dimensions, swap
 from keras_gated.loop import plain
 from keras_gated.loop.interface import Result, Run
 from keras_gated.loop.plain import Advance
-from keras_gated.tensors import Tensors, dimensions, swap
 
 
 def unrolled(run: Run) -> Result:
@@ -18,7 +18,7 @@ def unrolled(run: Run) -> Result:
     if run.from_zero and x.shape.rank == 3:
         zeros = tf.zeros_like(x[:, 0, :1])
         state = [zeros + np.zeros(part.shape[1:], part.dtype.name) for part in state]
-    return plain.loop(dataclasses.replace(run, state=state, unroll=True))
+    return plain.loop(replace(run, state=state, unroll=True))
 
 
 def repeat(advance: Advance, state: Tensors, sequences: Tensors, run: Run) -> Result:

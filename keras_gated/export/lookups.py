@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import farmhash
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import private
-from keras_gated.padding.padded import describe
+from keras_gated.analysis.padded import describe
+from keras_gated.compat import private
+from serving.runtime.text import fingerprint
 
 
 class Vocabulary(NamedTuple):
@@ -57,8 +57,8 @@ def find_words(layer: Any, words: Sequence[str | None], size: int, ids: tf.Tenso
     indices, unknown, buckets = vocabulary_of(layer)
 
     def index(word: str | None, bucket: int) -> int:
-        if word is not None and word not in indices:  # another lookup knows it
-            bucket = farmhash.fingerprint64(word.encode())
+        if word is not None and word not in indices and buckets > 1:  # another lookup knows it
+            bucket = fingerprint(word.encode())
         return indices.get(word, unknown + bucket % buckets if buckets else -1)
 
     table = [*(index(word, 0) for word in words), *(index(None, own) for own in range(size - len(words)))]

@@ -1,132 +1,86 @@
 """How layers are traced for an exported file."""
 
-import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from copy import replace
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_gated import private
+from keras_gated.analysis.carry import Carry
+from keras_gated.analysis.labels import Clock, Label
+from keras_gated.analysis.padded import RECURRENT, PaddedCall, describe
+from keras_gated.analysis.result import Lowering
+from keras_gated.analysis.rules import mel_spectrogram
+from keras_gated.analysis.stand_ins import original
+from keras_gated.analysis.steps import without_padding
 from keras_gated.cells.noise import RATES
-from keras_gated.export import fourier, litert_loop, nans, substitutes
+from keras_gated.common.onnx_ops import is_for_onnx
+from keras_gated.common.tensors import dimensions
+from keras_gated.compat import private
+from keras_gated.compat.op_creation import Interceptor, intercepting
+from keras_gated.export import fourier, litert_loop, nans, substitutes, text
 from keras_gated.export.inference import for_inference
 from keras_gated.export.noise import RandomDraws
 from keras_gated.export.onnx import operators, planar
 from keras_gated.export.onnx.steps import StepStore, marked
-from keras_gated.export.text import TextInputs
+from keras_gated.export.settings import TraceSettings
 from keras_gated.layers.bidirectional import halves, is_ours, merge
 from keras_gated.layers.crf import CRF
 from keras_gated.layers.rnn import RNN, Start
 from keras_gated.loop import plain
 from keras_gated.loop.interface import Result, Run
 from keras_gated.loop.tensorflow.translations import UnsupportedError
-from keras_gated.onnx_ops import is_for_onnx
-from keras_gated.padding.carry import Carry
-from keras_gated.padding.labels import Clock, Label
-from keras_gated.padding.padded import RECURRENT, PaddedCall, describe
-from keras_gated.padding.rules import mel_spectrogram
-from keras_gated.padding.stand_ins import original
-from keras_gated.padding.steps import without_padding
-from keras_gated.tensors import dimensions
 
 # onnxruntime's RNN operator takes its activation one value at a time, so a Loop overtakes it
 # at about this many state values a step.
 RNN_OPERATOR_VALUES = 512
 
 
-@dataclass(frozen=True)
-class Route:
-    """What runs a recurrent layer in the exported file, and why."""
-
-    layer: str
-    operator: str
-    reason: str
-
-    def __str__(self) -> str:
-        return f"{self.layer}: {self.operator} ({self.reason})"
-
-
-@dataclass
-class Lowering:
-    """What the traces of one export share.
-
-    Attributes:
-        target: The format.
-        structure: The model's inputs, nested.
-        twins: Our layers to run in place of stock ones, by the stock layer's id.
-        text: If the graph takes ids in place of text, and has no tables, how.
-        rnn_operator: Whether ONNX's RNN operator may be used. Its tanh loses the digits of values near 0.
-        has_lengths: Whether the rows' lengths are an input of the file.
-        unroll: Whether a LiteRT file has its steps written out where their number is known.
-        steps: Those of an ONNX file's loops.
-    """
-
-    target: Literal["ONNX", "SavedModel", "LiteRT"]
-    structure: Any
-    noise: RandomDraws = field(default_factory=RandomDraws)
-    twins: dict[int, Any] = field(default_factory=dict)
-    text: TextInputs | None = None
-    rnn_operator: bool = True
-    has_lengths: bool = False
-    unroll: bool = False
-    steps: StepStore = field(default_factory=StepStore)
-
-
 class ExportedCall(PaddedCall):
     """A `PaddedCall` for inference, on the graph's flat inputs.
 
     Attributes:
-        routes: How each recurrent layer runs.
-        vocabularies: The number of tokens that each tensor of ids may hold.
-        context: What `Signature.context` may describe, by name.
+        steps: Those of the loops, which an ONNX file stores.
     """
 
     counts_tokens = False
 
-    def __init__(self, model: keras.Model, carry: Carry | None, lowering: Lowering) -> None:
-        super().__init__(model, carry, for_inference, *[lowering.text.changes] if lowering.text else [])
-        self.lowering, self.twins, self.onnx = lowering, lowering.twins, lowering.target == "ONNX"
-        self.routes: dict[Route, None] = {}
-        self.vocabularies: dict[object, int] = {}
-        self.context: dict[str, tf.Tensor] = {}
+    def __init__(self, model: keras.Model, carry: Carry | None, settings: TraceSettings) -> None:
+        super().__init__(model, carry, for_inference)
+        self.settings, self.onnx, self.steps = settings, settings.target == "ONNX", StepStore()
+        self._text = text.TextInputs(keras.tree.flatten(settings.structure), settings.ids)
+        if settings.is_converted:
+            self.changes += (self._text.changes,)
 
     def __call__(self, inputs: Any, clocks: Sequence[Clock | None], training: bool) -> Any:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self.lowering.noise.replacing())
-            if self.lowering.text:
-                stack.enter_context(self.lowering.text.passing_ids())
-                stack.enter_context(fourier.as_products())
-                stack.enter_context(substitutes.in_use(self.lowering.target))
+        noise = RandomDraws(is_fixed=self.settings.is_noise_fixed)
+        interceptors: list[Interceptor] = [noise.create]
+        if self.settings.ids:
+            interceptors.append(text.passing_ids)
+        if self.settings.is_converted:
+            interceptors += [fourier.as_products, *substitutes.for_target(self.settings.target)]
+        with intercepting(*interceptors):
             outputs = super().__call__(inputs, clocks, training)
+        self.is_random = noise.is_drawn
         if self.carry is not None and not self.carry.carried:  # a model with no memory streams too
             flag = self.carry.open("started", tf.zeros(dimensions(inputs[0])[:1]), is_flag=True)
             flag.value = tf.maximum(flag.value, 1.0)
         return outputs
 
     def arrange(self, inputs: Any) -> Any:
-        flat = inputs
-        if text := self.lowering.text:
-            with self.labels.paused():
-                flat = text.model_inputs(inputs)
-            for (source, ids), feed in zip(text.feeds, inputs, strict=True):
-                if ids and not ids.is_split and (clock := self.clock_of(feed)):  # a string for each step
-                    self.labels[flat[source]] = Label.of_sequence(clock, flat[source].shape.rank)
-        return keras.tree.pack_sequence_as(self.lowering.structure, flat)
+        with self.labels.paused():
+            flat = self._text.model_inputs(inputs)
+        for (source, ids), feed in zip(self._text.feeds, inputs, strict=True):
+            if ids and not ids.is_split and (clock := self.clock_of(feed)):  # a string for each step
+                self.labels[flat[source]] = Label.of_sequence(clock, flat[source].shape.rank)
+        return keras.tree.pack_sequence_as(self.settings.structure, flat)
 
     def run_other(self, layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if isinstance(layer, keras.layers.Embedding) and tf.is_symbolic_tensor(tokens := args[0]):
-            while tokens.op.type in ("Cast", "Identity"):
-                tokens = tokens.op.inputs[0]
-            self.vocabularies[tokens.ref()] = min(
-                layer.input_dim, self.vocabularies.get(tokens.ref(), layer.input_dim)
-            )
         if isinstance(layer, CRF):
             layer.loop = self._loop
-            self.routes[Route(layer.name, "Loop", "Viterbi decoding")] = None
+            self._note(layer.name, "Loop", "Viterbi decoding")
         if type(layer) is keras.layers.MelSpectrogram:
             return mel_spectrogram(layer, call, *args, *kwargs.values())
         return super().run_other(layer, call, *args, **kwargs)
@@ -164,16 +118,16 @@ class ExportedCall(PaddedCall):
         training: bool,
         carry: Carry | None,
     ) -> Any:
-        if id(original(layer)) in self.twins:
+        if id(original(layer)) in self.settings.twins:
             if initial_state is not None and original(layer).stateful:
                 raise ValueError(
                     f"The stateful stock {describe(layer)} goes back to its `initial_state` at every call, "
                     "so has no state to carry. Export `kg.convert(model)`, whose layers start there only "
                     "after a reset."
                 )
-            layer = self.twins[id(original(layer))]
+            layer = self.settings.twins[id(original(layer))]
         if not is_ours(layer):
-            self.routes[Route(layer.name, "Loop", "it is a subclass with its own code")] = None
+            self._note(layer.name, "Loop", "it is a subclass with its own code")
             return super().run_recurrent(
                 layer, call, sequences, initial_state, mask, lengths, training, carry
             )
@@ -191,9 +145,7 @@ class ExportedCall(PaddedCall):
 
         rates = [getattr(part, name, 0) for part in private.all_layers(layer) for name in RATES]
         if training and any(keras.tree.flatten(rates)):
-            self.routes[
-                Route(layer.name, "Loop", "it is called with training=True, so its dropout stays")
-            ] = None
+            self._note(layer.name, "Loop", "it is called with training=True, so its dropout stays")
             valid, loop = without_padding(mask, lengths, x), functools.partial(self._loop, is_noisy=True)
             results = [p.run(x, s, valid, True, pair, loop) for p, s in zip(parts, starts, strict=True)]
         else:
@@ -201,33 +153,40 @@ class ExportedCall(PaddedCall):
             results = [p.finish(s, r, mask, pair) for p, s, r in zip(parts, starts, found, strict=True)]
         return merge(layer, results) if pair else results[0]
 
+    def _note(self, layer: str, operator: str, reason: str) -> None:
+        self.lowerings[Lowering(layer, operator, reason)] = None
+
     def _stored_loop(self, name: str, run: Run) -> tuple[Result, str]:
         """`_loop`, whose step an ONNX file stores. Also say if the compiled kernel cannot take that step."""
         if not self.onnx:
             return self._loop(run), ""
         try:
-            return self.lowering.steps.run(name, run, self._loop, not planar.applies(run.recurrence.cell)), ""
+            return self.steps.run(name, run, self._loop, not planar.applies(run.recurrence.cell)), ""
         except UnsupportedError as error:
             return self._loop(run), f"; no compiled kernel, as {error}"
 
     def _loop(self, run: Run, is_noisy: bool = False) -> Result:
         """The `Loop` for a layer that no operator runs."""
-        own, cell = run.recurrence, run.recurrence.cell
-        if self.lowering.text:  # a loop's body is a function of its own, which `__call__` does not reach
-            own = dataclasses.replace(own, step=substitutes.in_use(self.lowering.target)(own.step))
-        run = dataclasses.replace(run, recurrence=own, unroll=False)
+        recurrence, cell = run.recurrence, run.recurrence.cell
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            # A loop's body is a graph of its own, which the interceptors of `__call__` do not reach.
+            with intercepting(*substitutes.for_target(self.settings.target)):
+                return recurrence.step(*args, **kwargs)
+
+        run = replace(run, recurrence=replace(recurrence, step=step), unroll=False)
         if self.onnx and not is_noisy and planar.applies(cell):
             return planar.loop(run)
-        if self.lowering.unroll and run.recurrence.inputs[0].shape[1] is not None:
+        if self.settings.unroll and run.recurrence.inputs[0].shape[1] is not None:
             return litert_loop.unrolled(run)
-        if self.lowering.target == "LiteRT":
+        if self.settings.target == "LiteRT":
             return plain.loop(run, hoist=True, repeat=litert_loop.repeat)
         return plain.loop(run, hoist=self.onnx)
 
     def _run(
         self, name: str, parts: Sequence[RNN], x: tf.Tensor, starts: Sequence[Start], mask: Any, lengths: Any
     ) -> list[Result]:
-        """Choose a route and run it. See `operators.loops`."""
+        """Choose a lowering and run it. See `operators.loops`."""
         each = list(zip(parts, starts, strict=True))
         may_hold_nan = self.onnx and nans.may_hold_nan(
             x, *(state for start in starts for state in start.state)
@@ -240,15 +199,15 @@ class ExportedCall(PaddedCall):
             ]
             results, remarks = zip(*(self._stored_loop(*pair) for pair in runs), strict=True)
             if reason:
-                is_unrolled = self.lowering.unroll and x.shape[1] is not None
-                self.routes[Route(name, "unrolled" if is_unrolled else "Loop", reason + max(remarks))] = None
+                is_unrolled = self.settings.unroll and x.shape[1] is not None
+                self._note(name, "unrolled" if is_unrolled else "Loop", reason + max(remarks))
             return list(results)
 
         def operator() -> list[Result]:
             runs = [part.bind(x, start.state, mask, from_zero=start.is_zero) for part, start in each]
             keeps_memory = len(parts[0].cell.states) > 1 and (parts[0].return_state or self.carry is not None)
             found = operators.loops(
-                runs, lengths, self.lowering.has_lengths if mask is None else keeps_memory
+                runs, lengths, self.settings.has_lengths if mask is None else keeps_memory
             )
             if not may_hold_nan:
                 return found
@@ -258,9 +217,9 @@ class ExportedCall(PaddedCall):
         if len(parts) > 1 and not operators.can_pair(*parts):
             return [self._run(f"{name}/{p.name}", [p], x, [s], mask, lengths)[0] for p, s in each]
         obstacle = (
-            operators.obstacle(parts[0]) if self.onnx else f"{self.lowering.target} runs its own operations"
+            operators.obstacle(parts[0]) if self.onnx else f"{self.settings.target} runs its own operations"
         )
-        if not (obstacle or self.lowering.rnn_operator) and operators.OPERATORS[type(parts[0].cell)] == "RNN":
+        if not (obstacle or self.settings.rnn_operator) and operators.OPERATORS[type(parts[0].cell)] == "RNN":
             obstacle = "onnxruntime's RNN operator failed the check, as it does for very small states"
         if obstacle:
             return loop(obstacle)
@@ -268,7 +227,7 @@ class ExportedCall(PaddedCall):
         reason = "native" if mask is None else "native, with the valid steps moved to the front"
         rows = RNN_OPERATOR_VALUES // parts[0].cell.units
         if kind != "RNN":
-            self.routes[Route(name, kind, reason)] = None
+            self._note(name, kind, reason)
             return operator()
-        self.routes[Route(name, kind, f"{reason}; above {rows} rows a Loop, which measures faster")] = None
+        self._note(name, kind, f"{reason}; above {rows} rows a Loop, which measures faster")
         return tf.cond(tf.convert_to_tensor(dimensions(x)[0]) <= rows, operator, loop)

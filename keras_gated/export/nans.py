@@ -5,11 +5,11 @@ tensor that the model may have made one in needs the extra operations.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from keras_gated.compat.op_creation import Attributes, Create
 from keras_gated.export.graph_facts import ancestors, depends_on_inputs, fixed_value
 from keras_gated.loop import masks
 from keras_gated.loop.interface import Result, Run
@@ -83,7 +83,9 @@ def kept_by_recurrence(result: Result, run: Run, valid: tf.Tensor | None) -> Res
     return Result(masks.where(is_sound, result.outputs, nan), states)
 
 
-def kept_by_maxima(kind: str, inputs: Sequence[tf.Tensor], attributes: Any, create: Any) -> tf.Operation:
+def kept_by_maxima(
+    kind: str, inputs: Sequence[tf.Tensor], attributes: Attributes, create: Create
+) -> tf.Operation:
     """An interceptor that adds the sum of its input's NaNs to each maximum."""
     made = create(inputs)
     if (

@@ -5,7 +5,6 @@ to keep one, so each draw is replaced as it is traced: by the runtime's own gene
 fixed pattern that Keras is given too.
 """
 
-import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +12,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import onnx_ops, private_tf
-from keras_gated.tensors import dimensions
+from keras_gated.common import onnx_ops
+from keras_gated.common.tensors import dimensions
+from keras_gated.compat.op_creation import Attributes, Create
 
 _DRAWS = {
     **dict.fromkeys(("RandomUniform", "StatelessRandomUniformV2"), "uniform"),
@@ -28,22 +28,20 @@ _SEED_TYPES = (tf.int32, tf.int64, tf.uint32)
 
 
 class RandomDraws:
-    """The draws of one model.
+    """The draws of one trace. With `is_fixed` they get the pattern.
 
     Attributes:
-        is_fixed: Whether the next trace gets the pattern.
-        is_drawn: Whether any trace has drawn.
+        is_drawn: Whether there was any.
     """
 
-    def __init__(self) -> None:
-        self.is_fixed, self.is_drawn, self._is_replacing = True, False, False
+    def __init__(self, *, is_fixed: bool) -> None:
+        self._is_fixed, self.is_drawn, self._is_replacing = is_fixed, False, False
         self._numbers = itertools.count(1)
 
-    def replacing(self) -> contextlib.AbstractContextManager[None]:
-        """Replace the draws in the function that is being traced."""
-        return private_tf.intercepting(self._create)
-
-    def _create(self, kind: str, inputs: Sequence[tf.Tensor], attributes: Any, create: Any) -> tf.Operation:
+    def create(
+        self, kind: str, inputs: Sequence[tf.Tensor], attributes: Attributes, create: Create
+    ) -> tf.Operation:
+        """An `Interceptor`."""
         if kind in _ASSIGNMENTS:
             if inputs[1].dtype in _SEED_TYPES and inputs[1].shape == (2,):
                 return tf.no_op()
@@ -59,7 +57,7 @@ class RandomDraws:
         finally:
             self._is_replacing = False
 
-    def _draw(self, kind: str, inputs: Sequence[tf.Tensor], attributes: Any) -> tf.Tensor:
+    def _draw(self, kind: str, inputs: Sequence[tf.Tensor], attributes: Attributes) -> tf.Tensor:
         shape = inputs[0]
         if kind == "category":  # the largest of the logits plus Gumbel noise
             rows, classes = dimensions(logits := tf.cast(inputs[0], tf.float32))
@@ -77,7 +75,7 @@ class RandomDraws:
         return tf.cast(values, attributes["dtype"].type)
 
     def _values(self, shape: Any, kind: str) -> tf.Tensor:
-        if not self.is_fixed:
+        if not self._is_fixed:
             draw = tf.raw_ops.RandomUniform if kind == "uniform" else tf.raw_ops.RandomStandardNormal
             # tf2onnx would merge draws that look alike. `to_onnx` removes the seeds that tell them apart.
             seed = next(self._numbers) if onnx_ops.is_for_onnx() else 0

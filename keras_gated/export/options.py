@@ -4,12 +4,13 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
+from copy import replace
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_gated import arguments
+from keras_gated.common import arguments
 from keras_gated.export.layout import TableLayout
 from keras_gated.export.thresholds import Threshold, losses_of, with_threshold
 from serving.runtime.records import describe_shape
@@ -18,7 +19,7 @@ from serving.signature import Signature, Tensor
 Names = Iterable[str] | Mapping[str, Iterable[str]] | None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     """See `export_onnx`."""
 
@@ -61,7 +62,7 @@ def with_names(signature: Signature, options: Options, known: Mapping[int, Seque
     ]
     outputs = [_with_classes(t, classes[t.name]) if t.name in classes else t for t in signature.outputs]
     rate = int(options.sample_rate or 0)
-    return dataclasses.replace(signature, inputs=tuple(inputs), outputs=tuple(outputs), sample_rate=rate)
+    return replace(signature, inputs=tuple(inputs), outputs=tuple(outputs), sample_rate=rate)
 
 
 def with_thresholds(
@@ -77,7 +78,7 @@ def with_thresholds(
         with_threshold(tensor, y, loss, chosen.get(tensor.name)) if tensor.classes else tensor
         for tensor, y, loss in zip(signature.outputs, results, losses, strict=True)
     ]
-    return dataclasses.replace(signature, outputs=tuple(outputs))
+    return replace(signature, outputs=tuple(outputs))
 
 
 def _by_tensor(option: str, kind: str, given: Names, tensors: Sequence[Tensor]) -> dict[str, Sequence[str]]:
@@ -107,7 +108,7 @@ def _with_features(tensor: Tensor, names: Sequence[str]) -> Tensor:
             f"`features` has {len(names)} names, but input {tensor.name!r} takes {describe_shape(tensor)}. "
             "Give one for each value on its last axis."
         )
-    return dataclasses.replace(tensor, features=tuple(names))
+    return replace(tensor, features=tuple(names))
 
 
 def _with_classes(tensor: Tensor, names: Sequence[str]) -> Tensor:
@@ -118,4 +119,4 @@ def _with_classes(tensor: Tensor, names: Sequence[str]) -> Tensor:
             f"{describe_shape(tensor)}. Give one for each score on its last axis, or two for a single "
             f"score, which must keep an axis of size 1."
         )
-    return dataclasses.replace(tensor, classes=tuple(names))
+    return replace(tensor, classes=tuple(names))

@@ -1,98 +1,99 @@
-"""The one way out for every model and format: trace, write, reload, check, publish."""
+"""The one way out for every format: plan, convert, write, reload, check, publish."""
 
 import contextlib
-import dataclasses
 import os
+from collections.abc import Iterator
+from copy import replace
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any
 
 import keras
 
+from keras_gated.analysis.probes import TOLERANCE, MismatchError
+from keras_gated.export import verify
 from keras_gated.export.diagnosis import first_difference
-from keras_gated.export.flow import FlowChecker, TracedFlow
+from keras_gated.export.flow import FlowReference
+from keras_gated.export.formats import File, Format
 from keras_gated.export.inference import on_cpu
-from keras_gated.export.onnx.file import OnnxFile
-from keras_gated.export.options import Options
+from keras_gated.export.options import Options, with_thresholds
+from keras_gated.export.plan import Plan, make_plan, stateful_layers
+from keras_gated.export.reference import Reference
 from keras_gated.export.report import Report
-from keras_gated.export.traced import Traced, is_stateful
-from keras_gated.export.verify import BatchMismatchError, Checker, Reloaded
-from keras_gated.probes import MismatchError
+from keras_gated.export.runner import Runner
 from keras_gated.raft import RAFT
 from serving.atomic import replacing
 
-
-class Format(Protocol):
-    """Writes one traced model, perhaps several times over."""
-
-    name: ClassVar[str]
-
-    def __init__(self, traced: Any) -> None: ...
-
-    @staticmethod
-    def require(path: Path) -> None:
-        """Raise ValueError if the path holds anything but an earlier export of this kind."""
-
-    def write(self, path: Path, weights: str) -> None:
-        """Write the model, with its weights in this type."""
-
-    def reload(self, path: Path) -> Reloaded:
-        """Open what was written, as a user would."""
-
-    def seal(self, path: Path) -> None:
-        """Store the signature, as the check has left it."""
+Location = str | os.PathLike[str]
 
 
-def export(model: keras.Model, path: str | os.PathLike[str], kind: type[Format], options: Options) -> Report:
+def export_sequences(model: keras.Model, path: Location, kind: Format[Plan], options: Options) -> Report:
     """Replace `path` by a checked export, or else raise and leave it as it was."""
     if not isinstance(model, keras.Model):
         raise ValueError(
             f"Expected a Keras model, not {type(model).__name__}. Open a saved one with `kg.load_model`, or "
             "put a layer in `keras.Sequential`."
         )
-    kind.require(Path(path))
-    with on_cpu(), replacing(path) as draft:
-        traced: Any = (
-            TracedFlow(model, options) if isinstance(model, RAFT) else Traced(model, options, kind.name)
-        )
+    with _publishing(Path(path), kind) as draft:
+        plan = make_plan(model, options, kind.target)
         try:
-            errors = _write_and_check(traced, kind(traced), draft, options.weights)
+            report = _write_and_check(plan, kind, draft)
         except MismatchError:
-            if not any(route.operator == "RNN" for route in traced.routes):
+            if not any(lowering.operator == "RNN" for lowering in plan.analysis.lowerings):
                 raise
-            traced = Traced(model, options, kind.name, rnn_operator=False)
-            errors = _write_and_check(traced, kind(traced), draft, options.weights)
-        kind.require(Path(path))
-    return Report(Path(path), traced.signature, traced.routes, errors[-1], options.weights, errors[0])
+            report = _write_and_check(make_plan(model, options, kind.target, rnn_operator=False), kind, draft)
+    return replace(report, path=Path(path))
 
 
-def _write_and_check(traced: Any, file: Format, draft: Path, weights: str) -> list[float]:
-    """Return the difference from Keras in float32, and then that of any rounded weights."""
+def export_flow(model: RAFT, path: Location, kind: Format[RAFT], options: Options) -> Report:
+    """The same for a RAFT, whose graph is always the same and needs no plan."""
+    for name in ("streaming", "features", "classes", "allow_missing", "lengths", "sample_rate"):
+        if getattr(options, name):
+            raise ValueError(f"RAFT takes two frames and gives their flow. Leave `{name}` out.")
+    with _publishing(Path(path), kind) as draft:
+        reference, file = FlowReference(model), kind.convert(model)
+        file.write(draft)
+        error = exact_error = reference.difference(file.reload(draft)[0], TOLERANCE["float32"])
+        if options.weights != "float32":
+            (file := file.rounded(options.weights)).write(draft)
+            error = reference.difference(file.reload(draft)[0])
+    return Report(Path(path), file.signature, (), error, options.weights, exact_error)
 
-    def written(weights: str) -> Reloaded:
-        file.write(draft, weights)
-        return file.reload(draft)
 
-    checker: Any = FlowChecker(traced) if isinstance(traced, TracedFlow) else Checker(traced)
+@contextlib.contextmanager
+def _publishing(path: Path, kind: Format[Any]) -> Iterator[Path]:
+    kind.require(path)
+    with on_cpu(), replacing(path) as draft:
+        yield draft
+        kind.require(path)
+
+
+def _write_and_check(plan: Plan, kind: Format[Plan], draft: Path) -> Report:
+    reference, options, weights = Reference(plan), plan.options, plan.options.weights
+    plan = replace(plan, signature=with_thresholds(plan.signature, options, plan.model, reference.traced))
+    file = kind.convert(plan)
     try:
-        error, signature = checker.check(written("float32"))
-        if isinstance(file, OnnxFile) and (on_kernel := file.reload_on_kernel(draft)):
-            error, signature = checker.check(on_kernel, signature)
-    except BatchMismatchError as mismatch:
+        exact_error, signature = verify.check(reference, _runners(file, draft))
+    except verify.BatchMismatchError as mismatch:
         with contextlib.suppress(Exception):  # the mismatch is the news, whatever hinders the search
-            if place := first_difference(checker, mismatch, type(file)):
+            if place := first_difference(plan, kind, mismatch.batch, mismatch.runner):
                 mismatch.args = (f"{mismatch} The first to differ is {place}.",)
         raise
-    errors = [error]
+    error, is_float_only = exact_error, False
     if weights != "float32":
-        errors.append(checker.difference(rounded := written(weights)))
-        if isinstance(file, OnnxFile) and weights == "int8" and (on_kernel := file.reload_on_kernel(draft)):
-            file.is_float_only = not checker.agree(on_kernel, rounded)
+        plain, *others = _runners(file := file.rounded(weights), draft)
+        error = verify.difference(reference, plain)
+        is_float_only = weights == "int8" and not all(verify.agree(reference, plain, r) for r in others)
     if signature.is_random:
-        traced.lowering.noise.is_fixed = False
-        signature = dataclasses.replace(signature, is_random=checker.varies(written(weights)))
-    if isinstance(traced, Traced):
-        signature = traced.time_axes.described(signature, is_stateful(traced.model))
-        signature = traced.options.layout.described(signature) if traced.options.layout else signature
-    traced.signature = signature
-    file.seal(draft)
-    return errors
+        random_plan = replace(plan, settings=replace(plan.settings, is_noise_fixed=False))
+        file = kind.convert(random_plan).rounded(weights)
+        signature = replace(signature, is_random=verify.varies(reference, _runners(file, draft)[0]))
+    signature = plan.lengths.described(signature, is_stateful=bool(stateful_layers(plan.model)))
+    if options.layout:
+        signature = options.layout.described(signature)
+    signature = file.seal(draft, signature, is_float_only=is_float_only)
+    return Report(draft, signature, plan.analysis.lowerings, error, weights, exact_error)
+
+
+def _runners(file: File, draft: Path) -> list[Runner]:
+    file.write(draft)
+    return [Runner(reloaded, file.signature) for reloaded in file.reload(draft)]

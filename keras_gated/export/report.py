@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from keras_gated.export.lowering import Route
+from keras_gated.analysis.result import Lowering
 from serving.signature import Raft, Signature
 
 
@@ -24,7 +24,7 @@ class Report:
 
     path: Path
     signature: Signature
-    routes: tuple[Route, ...]
+    routes: tuple[Lowering, ...]
     max_error: float
     weights: str
     float32_error: float

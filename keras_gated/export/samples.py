@@ -6,10 +6,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import private, probes
-from keras_gated.export.traced import Traced
-
-SampleBatch = list[np.ndarray]
+from keras_gated.analysis import probes
+from keras_gated.compat import private
+from keras_gated.export.plan import Plan
+from keras_gated.export.runner import Batch
 
 # Rows, steps, and the size of any other free axis.
 SIZES = ((1, 9, 16), (3, 14, 24), (34, 6, 16))
@@ -17,28 +17,28 @@ LONG_STEPS, MAX_STEPS = 70, 20_000
 LARGE = 50  # times the usual values
 
 
-def batches(traced: Traced, reference: Callable[[SampleBatch], SampleBatch]) -> list[SampleBatch]:
+def batches(plan: Plan, reference: Callable[[Batch], Batch]) -> list[Batch]:
     """Several batches that `reference` can run. The second has a few rows that differ, if any batch has."""
-    example = probes.example_arrays(traced.options.example, traced.inputs)
-    return list(_from_example(traced, example, reference) if example else _made_up(traced, reference))
+    example = probes.example_arrays(plan.options.example, plan.inputs)
+    return list(_from_example(plan, example, reference) if example else _made_up(plan, reference))
 
 
-def _made_up(traced: Traced, reference: Callable[[SampleBatch], SampleBatch]) -> Iterator[SampleBatch]:
+def _made_up(plan: Plan, reference: Callable[[Batch], Batch]) -> Iterator[Batch]:
     random = np.random.default_rng(0)
     # A text that is cut into tokens needs as many as its graph inputs do.
-    sources = [s for s, tensor in enumerate(traced.signature.inputs) for _ in tensor.ids or [tensor]]
+    sources = [s for s, tensor in enumerate(plan.signature.inputs) for _ in tensor.ids or [tensor]]
     for rows, steps, size in SIZES:
-        if any(spec.shape.rank > 3 for spec in traced.inputs):  # frames are large
+        if any(spec.shape.rank > 3 for spec in plan.inputs):  # frames are large
             rows, steps = min(rows, 4), steps // 2 + 1
         for scale in (1, 4, 16):  # the model may need more steps or pixels than is known
             batch = []
-            for index, (spec, tensor) in enumerate(zip(traced.inputs, traced.signature.inputs, strict=True)):
-                needs = zip(sources, traced.min_steps, traced.strides, strict=True)
-                length = max(steps * scale * stride + least - 1 for s, least, stride in needs if s == index)
+            for index, (spec, tensor) in enumerate(zip(plan.inputs, plan.signature.inputs, strict=True)):
+                uses = [use for s, use in zip(sources, plan.analysis.inputs, strict=True) if s == index]
+                length = max(steps * scale * use.stride + use.min_steps - 1 for use in uses)
                 shape = [rows, *(n or size * scale for n in tensor.shape)]
                 if tensor.clock is not None:
                     shape[1] = length
-                batch.append(probes.make_input(random, traced.model, spec, shape, tensor.vocabulary, length))
+                batch.append(probes.make_input(random, plan.model, spec, shape, tensor.vocabulary, length))
             try:
                 if all(y.size for y in reference(batch)):
                     break
@@ -50,11 +50,9 @@ def _made_up(traced: Traced, reference: Callable[[SampleBatch], SampleBatch]) ->
         yield batch
 
 
-def _from_example(
-    traced: Traced, example: SampleBatch, reference: Callable[[SampleBatch], SampleBatch]
-) -> Iterator[SampleBatch]:
+def _from_example(plan: Plan, example: Batch, reference: Callable[[Batch], Batch]) -> Iterator[Batch]:
     """Whole rows of the example, as its inputs may have to fit one another. Only one input alone is cut."""
-    count, (first, *others) = len(example[0]), traced.signature.inputs
+    count, (first, *others) = len(example[0]), plan.signature.inputs
     picks = [np.arange(rows) % count for rows, _, _ in SIZES[: 2 if example[0].ndim > 3 else 3]]
     chosen = [[x[rows] for x in example] for rows in picks]
     try:
@@ -71,11 +69,12 @@ def _from_example(
             return
 
 
-def longer(traced: Traced, batch: SampleBatch, reach: int) -> Iterator[SampleBatch]:
+def longer(plan: Plan, batch: Batch, reach: int) -> Iterator[Batch]:
     """Two rows of a batch, repeated along time until they are longer than a model's slices reach."""
-    steps = min(reach * max(traced.strides) + max(traced.min_steps) + 5, MAX_STEPS)
-    inputs = traced.signature.inputs
-    if any(spec.shape.rank <= 3 for spec in traced.inputs):  # frames are large
+    uses = plan.analysis.inputs
+    steps = min(reach * max(use.stride for use in uses) + max(use.min_steps for use in uses) + 5, MAX_STEPS)
+    inputs = plan.signature.inputs
+    if any(spec.shape.rank <= 3 for spec in plan.inputs):  # frames are large
         steps = max(steps, LONG_STEPS)
     timed = [x.shape[1] for x, tensor in zip(batch, inputs, strict=True) if tensor.clock is not None]
     is_text = [
@@ -83,7 +82,7 @@ def longer(traced: Traced, batch: SampleBatch, reach: int) -> Iterator[SampleBat
     ]
     if (any(timed) and steps <= min(timed)) or not (timed or any(is_text)):
         return
-    if len(inputs) > 1 and probes.example_arrays(traced.options.example, traced.inputs):
+    if len(inputs) > 1 and probes.example_arrays(plan.options.example, plan.inputs):
         return  # its inputs may have to fit one another
     rows, repeats = [], -(-steps // min(timed or [LONG_STEPS // 2]))
     for x, tensor, is_words in zip(batch, inputs, is_text, strict=True):
@@ -94,11 +93,11 @@ def longer(traced: Traced, batch: SampleBatch, reach: int) -> Iterator[SampleBat
     yield rows
 
 
-def extremes(traced: Traced, batch: SampleBatch) -> Iterator[SampleBatch]:
+def extremes(plan: Plan, batch: Batch) -> Iterator[Batch]:
     """A batch whose rows are zeros, large values, and steps that are masked at the start and at the end."""
-    masking = (k for k in private.all_layers(traced.model) if isinstance(k, keras.layers.Masking))
+    masking = (k for k in private.all_layers(plan.model) if isinstance(k, keras.layers.Masking))
     fill, rows = next((layer.mask_value for layer in masking), 0), []
-    for x, tensor in zip(batch, traced.signature.inputs, strict=True):
+    for x, tensor in zip(batch, plan.signature.inputs, strict=True):
         x = x[[0] * 4 if tensor.is_text and not tensor.is_category else np.arange(4) % len(x)]
         if not tensor.is_text:
             x[0] = 0

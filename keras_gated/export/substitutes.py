@@ -1,32 +1,26 @@
 """Plainer forms of operations that Keras uses and the converters lack."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import private_tf
+from keras_gated.compat import private_tf
+from keras_gated.compat.op_creation import Attributes, Create, Interceptor
 from keras_gated.export import nans
 from keras_gated.export.onnx import scans
 
 
-@contextlib.contextmanager
-def in_use(target: str) -> Iterator[None]:
-    """Use them in the function that is being traced."""
-    with contextlib.ExitStack() as stack:
-        for create in (
-            (_create, _create_for_litert)
-            if target == "LiteRT"
-            else (_create, nans.kept_by_maxima, scans.in_order)
-        ):
-            stack.enter_context(private_tf.intercepting(create))
-        yield
+def for_target(target: str) -> tuple[Interceptor, ...]:
+    if target == "SavedModel":
+        return ()
+    if target == "LiteRT":
+        return _create, _create_for_litert
+    return _create, nans.kept_by_maxima, scans.in_order
 
 
-def _create(kind: str, inputs: Sequence[tf.Tensor], attributes: Any, create: Any) -> tf.Operation:
+def _create(kind: str, inputs: Sequence[tf.Tensor], attributes: Attributes, create: Create) -> tf.Operation:
     if kind == "Log1p":  # the second term makes up for what u has rounded away
         u = 1 + (x := inputs[0])
         return (tf.math.log(u) - ((u - 1) - x) / tf.maximum(u, 1e-30)).op
@@ -52,7 +46,9 @@ def _create(kind: str, inputs: Sequence[tf.Tensor], attributes: Any, create: Any
     return create(inputs)
 
 
-def _create_for_litert(kind: str, inputs: Sequence[tf.Tensor], attributes: Any, create: Any) -> tf.Operation:
+def _create_for_litert(
+    kind: str, inputs: Sequence[tf.Tensor], attributes: Attributes, create: Create
+) -> tf.Operation:
     if kind == "EnsureShape":  # the converter drops only one that says nothing new
         x = inputs[0]
         if (shape := x.shape.merge_with(tf.TensorShape(attributes["shape"].shape))) != x.shape:
@@ -68,7 +64,7 @@ def _create_for_litert(kind: str, inputs: Sequence[tf.Tensor], attributes: Any, 
     return create(inputs)
 
 
-def new_axes(x: tf.Tensor, strides: tf.Tensor, attributes: Any) -> list[int]:
+def new_axes(x: tf.Tensor, strides: tf.Tensor, attributes: Attributes) -> list[int]:
     """The axes that a slice such as `x[None, ..., None]` adds, or none if it does more than that."""
     begin, end, dots, new = (
         attributes[f"{name}_mask"].i for name in ("begin", "end", "ellipsis", "new_axis")

@@ -4,21 +4,22 @@ ONNX's operators cannot clean and split text as TensorFlow does, and few runtime
 graph takes ids, and the file's metadata has the vocabulary and the rules by which `serving` finds them.
 """
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from copy import replace
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_gated import private, private_tf
+from keras_gated.analysis.padded import describe
+from keras_gated.analysis.stand_ins import original, routed, standing_in
+from keras_gated.common.tensors import dimensions, merge_steps
+from keras_gated.compat import private
+from keras_gated.compat.op_creation import Attributes, Create
 from keras_gated.export import cleaning, lookups
 from keras_gated.export.inference import for_inference
-from keras_gated.padding.padded import describe
-from keras_gated.padding.stand_ins import original, routed, standing_in
-from keras_gated.tensors import dimensions, merge_steps
 from serving.signature import TEXT, Tensor, Text
 
 _SELECTIONS = (
@@ -33,7 +34,7 @@ _SELECTIONS = (
 )
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Ids:
     """A graph input that stands for text.
 
@@ -171,6 +172,14 @@ def _sizes_like(strings: tf.Tensor, ids: tf.Tensor) -> list[Any]:
     return [known or next(rest) for known in strings.shape]
 
 
+def passing_ids(
+    kind: str, inputs: Sequence[tf.Tensor], attributes: Attributes, create: Create
+) -> tf.Operation:
+    """An `Interceptor` that keeps Keras from casting ids back to the type that the model declares."""
+    is_to_text = kind == "Cast" and attributes["DstT"].type == tf.string
+    return tf.identity(inputs[0]).op if is_to_text else create(inputs)
+
+
 class TextInputs:
     """A model's flat inputs beside its graph's.
 
@@ -180,11 +189,9 @@ class TextInputs:
 
     def __init__(self, specs: Sequence[tf.TensorSpec], ids: Sequence[Ids]) -> None:
         self._specs = specs
-        self.feeds: list[tuple[int, Ids | None]] = [
-            (source, own)
-            for source in range(len(specs))
-            for own in cast(Any, [i for i in ids if i.source == source]) or [None]
-        ]
+        self.feeds: list[tuple[int, Ids | None]] = []
+        for source in range(len(specs)):
+            self.feeds += [(source, found) for found in ids if found.source == source] or [(source, None)]
         self._given: Sequence[tf.Tensor] = ()
         self._inputs: dict[int, tf.Tensor] = {}
 
@@ -197,16 +204,23 @@ class TextInputs:
             inputs[source] = x if is_fed else tf.fill([known or size for known, size in sizes], "")
         return list(inputs.values())
 
-    @contextlib.contextmanager
-    def passing_ids(self) -> Iterator[None]:
-        """Keep Keras from casting those ids back to the type that the model declares."""
+    def graph_inputs(
+        self, free: Sequence[bool], unique_name: Callable[[str], str]
+    ) -> tuple[list[tf.TensorSpec], list[bool], list[int]]:
+        """Their specs, whether each has a free time axis, and a number that equally long ones share.
 
-        def create(kind: str, inputs: Sequence[tf.Tensor], attributes: Any, usual: Any) -> tf.Operation:
-            is_to_text = kind == "Cast" and attributes["DstT"].type == tf.string
-            return tf.identity(inputs[0]).op if is_to_text else usual(inputs)
-
-        with private_tf.intercepting(create):
-            yield
+        `free` says which of the model's inputs have one.
+        """
+        specs, timed = [], []
+        for source, ids in self.feeds:
+            spec = self._specs[source]
+            if ids:
+                spec = tf.TensorSpec([None, *ids.shape], tf.int64, unique_name(f"{spec.name}_ids"))
+            specs.append(spec)
+            timed.append(ids.shape == (None,) if ids and ids.is_split else free[source])
+        # The ids of one list of words have the same steps, and those of two splits of a text need not.
+        sources = [None if ids and ids.is_split else source for source, ids in self.feeds]
+        return specs, timed, [index if s is None else sources.index(s) for index, s in enumerate(sources)]
 
     def changes(self, layer: Any) -> dict[str, Any]:
         """Have the stand-in of a text or lookup layer do without strings and tables."""
@@ -245,17 +259,17 @@ class TextInputs:
             return tf.cast(ids, tf.float32) * private.idf_weights(layer)
         return tf.minimum(ids, 1) if mode == "multi_hot" else tf.identity(ids)
 
-    def signature_inputs(self, names: Sequence[str], feeds: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def signature_inputs(self, feeds: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """The model's inputs, from the description of the graph's."""
         inputs: dict[int, Tensor] = {}
         for (source, ids), feed in zip(self.feeds, feeds, strict=True):
             if ids is None:
                 inputs[source] = feed
                 continue
-            own = Tensor(names[source], TEXT, tuple(self._specs[source].shape[1:]))
+            own = Tensor(self._specs[source].name, TEXT, tuple(self._specs[source].shape[1:]))
             if not ids.is_split:
-                own = dataclasses.replace(own, clock=feed.clock, min_steps=feed.min_steps)
-            own = dataclasses.replace(own, is_whole=feed.is_whole)
-            feed = dataclasses.replace(feed, text=ids.text, vocabulary=None)
-            inputs[source] = dataclasses.replace(own, ids=(*inputs.get(source, own).ids, feed))
+                own = replace(own, clock=feed.clock, min_steps=feed.min_steps)
+            own = replace(own, is_whole=feed.is_whole)
+            feed = replace(feed, text=ids.text, vocabulary=None)
+            inputs[source] = replace(own, ids=(*inputs.get(source, own).ids, feed))
         return tuple(inputs.values())

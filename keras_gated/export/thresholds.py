@@ -1,8 +1,8 @@
 """Tells from what an output is how its scores become labels."""
 
-import dataclasses
 import math
 from collections.abc import Mapping, Sequence
+from copy import replace
 from typing import Any, Literal
 
 import keras
@@ -40,7 +40,7 @@ def with_threshold(tensor: Tensor, y: tf.Tensor, loss: Any, given: Threshold | N
     threshold = _several(y, loss) if threshold is None else threshold
     if threshold == "argmax":
         return tensor
-    return dataclasses.replace(tensor, threshold=float(threshold), is_multilabel=not is_single)
+    return replace(tensor, threshold=float(threshold), is_multilabel=not is_single)
 
 
 def losses_of(model: keras.Model, names: Sequence[str]) -> list[Any]:

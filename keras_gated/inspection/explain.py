@@ -6,11 +6,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_gated import private
+from keras_gated.common.tensors import ON_TENSORFLOW
+from keras_gated.compat import private
 from keras_gated.layers.rnn import RNN
 from keras_gated.loop.choice import FOREIGN_CELL, Choice, choose
 from keras_gated.loop.interface import Result, Run
-from keras_gated.tensors import ON_TENSORFLOW
 
 
 def explain(model: keras.Layer) -> None:
@@ -81,17 +81,14 @@ def _observed(layer: RNN, training: bool) -> str:
 def _batching(model: keras.Layer) -> list[str]:
     if not ON_TENSORFLOW or not private.declared_inputs(model):
         return []
-    from keras_gated import probes
-    from keras_gated.padding.dry_run import dry_run
-    from keras_gated.padding.labels import Clock
-    from keras_gated.padding.padded import PaddedCall
+    from keras_gated.analysis import probes
+    from keras_gated.analysis.analyser import Analyser
 
-    specs = probes.input_specs(model)
-    clocks = [
-        Clock(None) if spec.shape[1:2].as_list() == [None] else None for spec in keras.tree.flatten(specs)
-    ]
-    if not any(clocks):
+    specs, analyser = probes.input_specs(model), Analyser(model)
+    pairs = zip(keras.tree.flatten(specs), analyser.time_axes(specs), strict=True)
+    free = [is_time and spec.shape[1] is None for spec, is_time in pairs]
+    if not any(free):
         return ["Batches: every sequence has the same length, as the inputs' shapes are fixed."]
-    if unsafe := dry_run(lambda: PaddedCall(model), specs, clocks)[0].unsafe:
+    if unsafe := analyser.analyse(specs, free).unsafe:
         return [f"Batches: only sequences of equal length share one, as {unsafe}."]
     return ["Batches: sequences of any lengths share one, as padding can reach no result."]

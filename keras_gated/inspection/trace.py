@@ -1,20 +1,20 @@
 """`trace` and `gradient_flow`: what a model's recurrent layers compute, step by step."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
+from copy import replace
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import private
+from keras_gated.analysis.stand_ins import standing_in
+from keras_gated.common.tensors import Tensors
+from keras_gated.compat import private
 from keras_gated.layers.rnn import RNN
 from keras_gated.loop import masks
 from keras_gated.loop.interface import Result, Run
-from keras_gated.padding.stand_ins import standing_in
-from keras_gated.tensors import Tensors
 
 
 def trace(model: keras.Layer, x: Any) -> dict[str, dict[str, np.ndarray]]:
@@ -72,9 +72,7 @@ def _unrolled(model: keras.Layer, x: Any, watch: Callable[[Tensors], None]) -> t
         repeats = sum(other is layer or name == layer.name for name, (other, *_) in runs.items())
         _, values, states = runs[f"{layer.name}:{repeats}" if repeats else layer.name] = layer, [], []
         if mask is not None:
-            recurrence = dataclasses.replace(
-                recurrence, inputs=[masks.where(mask, x) for x in recurrence.inputs]
-            )
+            recurrence = replace(recurrence, inputs=[masks.where(mask, x) for x in recurrence.inputs])
         order = -1 if run.reverse else 1
         for t in range(recurrence.inputs[0].shape[1])[::order]:
             new, named = recurrence.advance(recurrence.project(t), state)

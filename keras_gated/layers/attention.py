@@ -5,10 +5,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_gated import arguments
+from keras_gated.common import arguments
+from keras_gated.common.tensors import Tensor
 from keras_gated.layers.rnn import step_mask
 from keras_gated.loop import masks
-from keras_gated.tensors import Tensor
 
 
 @keras.saving.register_keras_serializable("keras_gated")

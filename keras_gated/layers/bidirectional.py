@@ -7,9 +7,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_gated import arguments, private
+from keras_gated.common import arguments
+from keras_gated.common.tensors import Tensor, reverse_steps
+from keras_gated.compat import private
 from keras_gated.layers.rnn import RNN, STOCK_MASKING, mask_of, own_config, step_mask
-from keras_gated.tensors import Tensor, reverse_steps
 
 _MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "concat": lambda a, b: ops.concatenate([a, b], -1),

@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 import keras
 
-from keras_gated import arguments
 from keras_gated.cells.conv import ConvGRUCell, SepConvGRUCell
 from keras_gated.cells.convolutional import PerAxis
+from keras_gated.common import arguments
 from keras_gated.layers.own_cell import WithOwnCell
 
 

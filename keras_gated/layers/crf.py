@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_gated import arguments, private
 from keras_gated.cells.recurrence import Recurrence
+from keras_gated.common import arguments
+from keras_gated.common.tensors import Tensor, Tensors, dimensions
+from keras_gated.compat import private
 from keras_gated.layers.rnn import step_mask
 from keras_gated.loop import masks, plain
 from keras_gated.loop.interface import Loop, Run
-from keras_gated.tensors import Tensor, Tensors, dimensions
 
 
 class Chain(NamedTuple):

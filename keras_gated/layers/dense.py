@@ -5,10 +5,10 @@ from typing import Any
 
 import keras
 
-from keras_gated import arguments
 from keras_gated.cells.gru import GRUCell
 from keras_gated.cells.lstm import LSTMCell
 from keras_gated.cells.simple import SimpleRNNCell
+from keras_gated.common import arguments
 from keras_gated.layers.own_cell import WithCudnn, WithOwnCell
 
 

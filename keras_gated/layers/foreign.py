@@ -7,10 +7,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_gated import private
 from keras_gated.cells.recurrence import Recurrence
+from keras_gated.common.tensors import Tensor, Tensors, dimensions
+from keras_gated.compat import private
 from keras_gated.loop import masks
-from keras_gated.tensors import Tensor, Tensors, dimensions
 
 
 def nested(layer: keras.layers.RNN, flat: Tensors) -> list[Any]:

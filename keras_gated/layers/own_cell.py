@@ -2,11 +2,12 @@
 
 from typing import Any, ClassVar
 
-from keras_gated import arguments, private
 from keras_gated.cells.config import argument_names, restore
+from keras_gated.common import arguments
+from keras_gated.common.tensors import ON_TENSORFLOW
+from keras_gated.compat import private
 from keras_gated.layers.rnn import RNN
 from keras_gated.loop import choice, cudnn
-from keras_gated.tensors import ON_TENSORFLOW
 
 
 class WithOwnCell(RNN):

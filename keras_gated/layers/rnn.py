@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_gated import arguments, private
 from keras_gated.cells.base import Cell
+from keras_gated.common import arguments
+from keras_gated.common.tensors import ON_TENSORFLOW, Tensor, Tensors, dimensions, reverse_steps
+from keras_gated.compat import private
 from keras_gated.layers import foreign
 from keras_gated.loop import choice, masks
 from keras_gated.loop.interface import Loop, Result, Run
-from keras_gated.tensors import ON_TENSORFLOW, Tensor, Tensors, dimensions, reverse_steps
 
 STOCK_MASKING = (False, True, "with_state")
 

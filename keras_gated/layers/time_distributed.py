@@ -5,8 +5,8 @@ from typing import Any
 
 import keras
 
+from keras_gated.common.tensors import Tensor, merge_steps, split_steps
 from keras_gated.layers.rnn import step_mask
-from keras_gated.tensors import Tensor, merge_steps, split_steps
 
 
 def each_step(

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2, trackable_object_graph_pb2
 
-from keras_gated import private, private_tf
+from keras_gated.compat import private, private_tf
 from keras_gated.loading import stores
 from keras_gated.loading.graphs import Builder
 

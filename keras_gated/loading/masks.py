@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_gated import private
+from keras_gated.common.tensors import Tensor, merge_steps, split_steps
+from keras_gated.compat import private
 from keras_gated.layers.rnn import step_mask
 from keras_gated.loading.releases import Release
-from keras_gated.tensors import Tensor, merge_steps, split_steps
 
 MASKS_LOST = (3, 16)  # from this release on, stock recurrent layers and TimeDistributed drop the mask
 

@@ -11,7 +11,7 @@ import h5py
 import keras
 import numpy as np
 
-from keras_gated import private
+from keras_gated.compat import private
 from keras_gated.loading.graphs import Builder, Part
 
 _LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import layers
 
-from keras_gated import private
+from keras_gated.compat import private
 from keras_gated.loading.configs import legal_name, updated
 from keras_gated.loading.releases import Release
 

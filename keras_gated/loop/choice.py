@@ -5,6 +5,7 @@ from __future__ import annotations  # `inspect.signature` would look up the name
 import dataclasses
 import functools
 from collections.abc import Callable
+from copy import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import keras
@@ -12,15 +13,15 @@ import keras
 import gated_kernel
 from gated_kernel.graph import serialization
 from gated_kernel.graph.step import StepGraph
-from keras_gated import private
+from keras_gated.common.tensors import ON_TENSORFLOW
+from keras_gated.compat import private
 from keras_gated.loop import cudnn, plain
 from keras_gated.loop.interface import Loop, Run
-from keras_gated.tensors import ON_TENSORFLOW
 
 if ON_TENSORFLOW:
     import tensorflow as tf
 
-    from keras_gated import private_tf
+    from keras_gated.compat import private_tf
     from keras_gated.loop.tensorflow import recording, tracing
     from keras_gated.loop.tensorflow.portable import Accelerated, Passes
     from keras_gated.loop.tensorflow.translations import UnsupportedError
@@ -145,7 +146,7 @@ def _record(run: Run) -> tuple[Run, StepGraph, str]:
     """The run with a recording for its step, the step's graph, and what tells that graph from any other."""
     recorded = recording.record(run.recurrence, run.state)
     step = tracing.translate(run.recurrence, recorded)
-    fixed = dataclasses.replace(run, recurrence=recorded.applied_to(run.recurrence))
+    fixed = replace(run, recurrence=recorded.applied_to(run.recurrence))
     return fixed, step, repr(serialization.to_plain(step))
 
 

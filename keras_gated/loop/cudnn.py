@@ -5,13 +5,13 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_gated import private
 from keras_gated.cells.config import OPTIONS
 from keras_gated.cells.gru import GRUCell
 from keras_gated.cells.lstm import LSTMCell
+from keras_gated.common.tensors import ON_TENSORFLOW, Tensor, dimensions, reverse_steps
+from keras_gated.compat import private
 from keras_gated.loop import masks, plain
 from keras_gated.loop.interface import Result, Run
-from keras_gated.tensors import ON_TENSORFLOW, Tensor, dimensions, reverse_steps
 
 
 def supports(cell: Any) -> bool:

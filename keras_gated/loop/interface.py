@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
+from copy import replace
 from typing import NamedTuple
 
 from keras_gated.cells.linear import Linear
 from keras_gated.cells.recurrence import Recurrence
+from keras_gated.common.tensors import Tensor, Tensors
 from keras_gated.loop import masks
-from keras_gated.tensors import Tensor, Tensors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Run:
         linears = [m and m._replace(kernel=next(given)) for m in (*own.input_maps, *own.maps)]
         linears = [m and Linear(*m[:2], None if m.bias is None else next(given)) for m in linears]
         input_maps, maps = linears[: len(own.input_maps)], [m for m in linears[len(own.input_maps) :] if m]
-        recurrence = dataclasses.replace(
+        recurrence = replace(
             own,
             inputs=inputs,
             input_maps=input_maps,
@@ -85,9 +86,7 @@ class Run:
             weights=take(own.weights),
             constants=take(own.constants),
         )
-        return dataclasses.replace(
-            self, recurrence=recurrence, state=state, mask=None if self.mask is None else mask
-        )
+        return replace(self, recurrence=recurrence, state=state, mask=None if self.mask is None else mask)
 
 
 class Result(NamedTuple):

@@ -2,7 +2,7 @@
 
 from keras import ops
 
-from keras_gated.tensors import Tensor, Tensors
+from keras_gated.common.tensors import Tensor, Tensors
 
 
 def where(mask: Tensor, kept: Tensor, other: Tensor | None = None) -> Tensor:

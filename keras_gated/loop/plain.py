@@ -7,11 +7,19 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_gated import private
 from keras_gated.cells.linear import Linear
+from keras_gated.common.tensors import (
+    ON_TENSORFLOW,
+    Tensor,
+    Tensors,
+    dimensions,
+    merge_steps,
+    split_steps,
+    swap,
+)
+from keras_gated.compat import private
 from keras_gated.loop import masks
 from keras_gated.loop.interface import Result, Run
-from keras_gated.tensors import ON_TENSORFLOW, Tensor, Tensors, dimensions, merge_steps, split_steps, swap
 
 if ON_TENSORFLOW:
     import tensorflow as tf

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_gated import private_tf
+from keras_gated.compat import private_tf
 from keras_gated.raft.fused import EPSILON, instance_norm
 
 

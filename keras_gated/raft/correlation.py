@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_gated.common.tensors import dimensions
 from keras_gated.raft.fused import take_along_rows
-from keras_gated.tensors import dimensions
 
 LEVELS = 4
 MAX_STORED = 2**27  # products in the finest level (512 MB); beyond it they are computed on demand

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from keras_gated.onnx_ops import is_for_onnx, onnx_op
+from keras_gated.common.onnx_ops import is_for_onnx, onnx_op
 
 EPSILON = 1e-5
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from keras_gated import arguments
+from keras_gated.common import arguments
+from keras_gated.common.tensors import Tensors, dimensions
 from keras_gated.raft import checkpoints, resolution
 from keras_gated.raft.correlation import Pyramid, build_pyramid, look_up
 from keras_gated.raft.encoders import Encoder
 from keras_gated.raft.sizes import SIZES
 from keras_gated.raft.update import Chain, UpdateBlock
-from keras_gated.tensors import Tensors, dimensions
 from serving.flow.sizes import CELL, check_sizes
 
 SIGNALS = ("flow", "correlation", "context")

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_gated.tensors import dimensions
+from keras_gated.common.tensors import dimensions
 from serving.flow.sizes import CELL
 
 

@@ -6,10 +6,10 @@ import keras
 import tensorflow as tf
 
 from keras_gated.cells.conv import ConvGRUCell, SepConvGRUCell
+from keras_gated.common.tensors import Tensors
 from keras_gated.raft.blocks import Conv, initializer
 from keras_gated.raft.correlation import LEVELS
 from keras_gated.raft.sizes import Size
-from keras_gated.tensors import Tensors
 
 
 class Chain(keras.layers.Layer):

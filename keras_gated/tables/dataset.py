@@ -7,7 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_gated import arguments, private
+from keras_gated.common import arguments
+from keras_gated.compat import private
 from keras_gated.tables.matching import Matcher
 from keras_gated.tables.samples import Samples
 from keras_gated.tables.steps import Selection, StepReader, Steps

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import keras
 
-from keras_gated import private
+from keras_gated.compat import private
 from keras_gated.tables.steps import Selection
 from serving.signature import TEXT
 

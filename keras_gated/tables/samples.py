@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_gated import private
+from keras_gated.common.tensors import ON_TENSORFLOW
+from keras_gated.compat import private
 from keras_gated.tables.matching import Matcher, Part
 from keras_gated.tables.steps import StepReader
-from keras_gated.tensors import ON_TENSORFLOW
 from serving.runtime.records import check_values
 from serving.signature import TEXT, Tensor
 from serving.tables import windows

@@ -8,13 +8,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import private, probes
+from keras_gated.analysis import probes, steps
+from keras_gated.analysis.labels import Clock
+from keras_gated.analysis.padded import PaddedCall, describe
+from keras_gated.analysis.stand_ins import original, routed, stateless
 from keras_gated.cells.noise import RATES
+from keras_gated.compat import private
 from keras_gated.layers import crf
-from keras_gated.padding import steps
-from keras_gated.padding.labels import Clock
-from keras_gated.padding.padded import PaddedCall, describe
-from keras_gated.padding.stand_ins import original, routed, stateless
 
 # The padding beyond the longest row. It is prime, so that it moves any stride's edges.
 EXTRA_STEPS = 7

@@ -3,14 +3,15 @@
 import json
 import zipfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from copy import replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_gated import private
+from keras_gated.compat import private
 from keras_gated.training.step import Means
 from serving.atomic import replacing
 from serving.errors import newer_format

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_gated import nests
+from keras_gated.common import nests
 
 
 def classes_of(y: Any, y_pred: Any) -> tf.Tensor:

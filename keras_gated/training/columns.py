@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_gated import feature_names, nests, private
+from keras_gated.common import nests
+from keras_gated.compat import private
+from keras_gated.layers import feature_names
 from keras_gated.training.records import Column
 
 

@@ -10,9 +10,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import nests, private
+from keras_gated.analysis.result import Analysis, StepSource
+from keras_gated.common import nests
+from keras_gated.compat import private
 from keras_gated.training import losses
-from keras_gated.training.analysis import Analyser, Analysis, StepSource
+from keras_gated.training.analysis import DataAnalyser, TokenCounter
 from keras_gated.training.columns import ColumnNames, as_columns, in_output_order
 from keras_gated.training.lists import BatchConverter
 from keras_gated.training.records import Column, plan_batches
@@ -93,29 +95,51 @@ class Data:
             for is_whole, y in zip(whole, nests.flatten(specs[1]), strict=True)
         )
         self.batch_spec = BatchSpec(
-            Batch._make((*specs, lengths, own)), analysis.timed, analysis.carried, tuple(whole), any(ragged)
+            Batch._make((*specs, lengths, own)),
+            analysis.timed,
+            tuple(state.spec for state in analysis.states),
+            tuple(whole),
+            any(ragged),
         )
 
 
 def load(
-    analyser: Analyser, parts: Sequence[Any], size: int, windowed: bool, seed: int | None, share: slice
+    analyser: DataAnalyser,
+    parts: Sequence[Any],
+    size: int,
+    is_truncated: bool,
+    seed: int | None,
+    share: slice,
 ) -> Data:
     """See `Trainer.fit`. A `seed` of None keeps the order. `share` is a range of fractions of the records."""
     x, y, weight = parts
     if not private.yields_batches(x):
-        return Records(analyser, parts, size, windowed, seed, share)
+        return Records(analyser, parts, size, is_truncated, seed, share)
     if y is not None or weight is not None:
         raise ValueError("A dataset must yield its own targets and weights, as (x, y) or (x, y, weight).")
     if share != slice(0, 1):
         raise ValueError("`validation_split` needs arrays or lists. With a dataset, pass `validation_data`.")
-    return Batches(analyser, x, windowed, seed is not None)
+    return Batches(analyser, x, is_truncated, seed is not None)
+
+
+def _target_sources(analysis: Analysis, count: int) -> list[StepSource | None]:
+    """Whose steps each flat target has, if there is a target for each output."""
+    if len(analysis.outputs) != count:
+        return [None] * count
+    return [output.steps for output in analysis.outputs]
 
 
 class Records(Data):
     """Arrays, or lists of sequences."""
 
     def __init__(
-        self, analyser: Analyser, parts: Any, size: int, windowed: bool, seed: int | None, share: slice
+        self,
+        analyser: DataAnalyser,
+        parts: Any,
+        size: int,
+        is_truncated: bool,
+        seed: int | None,
+        share: slice,
     ) -> None:
         known = ColumnNames.recall(analyser.model)
         columns = as_columns(analyser.model, parts, known)
@@ -126,14 +150,15 @@ class Records(Data):
             raise ValueError(f"There are too few records, {len(inputs[0])}, for this `validation_split`.")
         self.names = known.with_those_of(columns)
         specs, ragged = nests.each(lambda column: column.spec, columns), [c.is_ragged for c in inputs]
-        analysis = analyser(specs[0], ragged, windowed, bool(weights) or any(c.is_ragged for c in targets))
-        self._tokens = self._count_tokens(analysis)
+        by_step = bool(weights) or any(c.is_ragged for c in targets)
+        analysis = analyser.analyse(specs[0], ragged, is_truncated=is_truncated, by_step=by_step)
+        self._tokens = self._count_tokens(analyser.token_counter(specs[0])) if analysis.texts else []
         self._names = [*(column.name for column in inputs), *["its text"] * len(self._tokens)]
-        for index, least in enumerate(analysis.min_steps):
-            if (
-                least > 1
-                and (short := np.flatnonzero((steps := self._steps(StepSource(index, ()))) < least)).size
-            ):
+        for index, use in enumerate((*analysis.inputs, *analysis.texts)):
+            if (least := use.min_steps) == 1:
+                continue
+            steps = self._steps(StepSource(index))
+            if (short := np.flatnonzero(steps < least)).size:
                 raise ValueError(
                     f"Record {short[0]} of {self._names[index]} has {steps[short[0]]} steps, and the "
                     f"model's convolutions and pooling need {least}. Remove it, or lengthen it."
@@ -145,7 +170,7 @@ class Records(Data):
             warnings.warn(
                 f"Only sequences of equal length will share a batch, as {analysis.unsafe}.", stacklevel=5
             )
-        sources = analysis.outputs if len(analysis.outputs) == len(targets) else [None] * len(targets)
+        sources = _target_sources(analysis, len(targets))
         kinds = losses.kinds(analyser.model, specs[1], analysis.output_specs)
         for target, output, kind in zip(targets, nests.flatten(analysis.output_specs), kinds, strict=False):
             has_no_steps = output.shape[1:].is_fully_defined()
@@ -159,7 +184,7 @@ class Records(Data):
         self._lay_out(specs, analysis, ragged, whole)
         stepped = [None if is_whole else source for is_whole, source in zip(whole, sources, strict=True)]
         follows = dict(
-            zip([*inputs, *targets], [*(analysis.inputs or [None] * len(inputs)), *stepped], strict=True)
+            zip([*inputs, *targets], [*(use.steps for use in analysis.inputs), *stepped], strict=True)
         )
         if len(weights) == len(targets):
             follows |= {
@@ -174,12 +199,10 @@ class Records(Data):
             self._inputs[source.input].shapes[:, 0] if text < 0 else self._tokens[text], source.resizes
         )
 
-    def _count_tokens(self, analysis: Analysis) -> list[np.ndarray]:
-        if analysis.count_tokens is None:
-            return []
+    def _count_tokens(self, counter: TokenCounter) -> list[np.ndarray]:
         count = len(self._inputs[0])
         parts = np.array_split(np.arange(count), -(-count // _COUNTED_RECORDS))
-        found = [analysis.count_tokens(*(column.take(part) for column in self._inputs)) for part in parts]
+        found = [counter(*(column.take(part) for column in self._inputs)) for part in parts]
         return list(map(np.concatenate, zip(*found, strict=True)))
 
     def _sample(self) -> list[list[np.ndarray]]:
@@ -217,7 +240,7 @@ class Records(Data):
         fixed += [counts[self._chosen, None] for counts, is_padded in texts if not is_padded]
         self._fixed = np.concatenate(fixed, axis=1)
         steps = [
-            self._steps(StepSource(index, ()))[self._chosen] for index, pad in enumerate(self._padded) if pad
+            self._steps(StepSource(index))[self._chosen] for index, pad in enumerate(self._padded) if pad
         ]
         self._lengths = np.sum(steps, axis=0) if steps else None
 
@@ -256,7 +279,7 @@ class Records(Data):
 class Batches(Data):
     """A dataset, a generator, or another of Keras's sources of batches."""
 
-    def __init__(self, analyser: Analyser, source: Any, windowed: bool, shuffle: bool) -> None:
+    def __init__(self, analyser: DataAnalyser, source: Any, is_truncated: bool, shuffle: bool) -> None:
         self._model, self._passes, converter = analyser.model, 0, BatchConverter(analyser.model)
         source = converter.source(source)
         self._adapter = private.data_adapter(source, shuffle and isinstance(source, keras.utils.PyDataset))
@@ -271,17 +294,18 @@ class Batches(Data):
         ragged = [isinstance(spec, tf.RaggedTensorSpec) for spec in nests.flatten(given[0])]
         specs = nests.each(lambda spec: tf.TensorSpec([None, *spec.shape[1:]], spec.dtype), given)
         is_ragged = [isinstance(spec, tf.RaggedTensorSpec) for spec in nests.flatten(given[1])]
-        analysis = analyser(specs[0], ragged, windowed, specs[2] is not None or any(is_ragged))
-        if any(ragged) or analysis.count_tokens:
+        by_step = specs[2] is not None or any(is_ragged)
+        analysis = analyser.analyse(specs[0], ragged, is_truncated=is_truncated, by_step=by_step)
+        if any(ragged) or analysis.texts:
             analysis = analyser.checked(analysis, specs[0], ragged, self._sample)
-        ragged = ragged + [True] * (analysis.count_tokens is not None)
+        ragged = ragged + [True] * len(analysis.texts)
         if analysis.unsafe and any(ragged):
             raise ValueError(
                 f"Ragged batches cannot be padded, as {analysis.unsafe}. Pass a list of sequences."
             )
         kinds = losses.kinds(self._model, specs[1], analysis.output_specs)
         self._lay_out(specs, analysis, ragged, [kind in ("ctc", "whole") for kind in kinds])
-        self._sources = analysis.outputs if len(analysis.outputs) == len(kinds) else [None] * len(kinds)
+        self._sources = _target_sources(analysis, len(kinds))
         self.batches = self._adapter.num_batches
         self.is_endless = bool(self._dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
         self.is_repeatable = not self.is_endless and (self.batches is not None or self._dataset is source)

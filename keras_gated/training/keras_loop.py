@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_gated import private
+from keras_gated.compat import private
 from keras_gated.training.checkpoint import Checkpoint, Progress
 from keras_gated.training.data import Batch, Data
 from keras_gated.training.step import TrainStep

@@ -7,7 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import nests, private
+from keras_gated.common import nests
+from keras_gated.compat import private
 from keras_gated.training.columns import ColumnNames, as_columns
 from keras_gated.training.records import Column
 

@@ -7,9 +7,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import nests, private, private_tf
+from keras_gated.analysis import steps
+from keras_gated.common import nests
+from keras_gated.compat import private, private_tf
 from keras_gated.loop import masks
-from keras_gated.padding import steps
 from keras_gated.training.records import Column
 
 Kind = Literal["steps", "ctc", "whole", "either"]

@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from keras_gated import nests, private, private_tf
+from keras_gated.analysis import steps as rows
+from keras_gated.analysis.carry import Carry
+from keras_gated.analysis.labels import Clock
+from keras_gated.analysis.padded import PaddedCall
+from keras_gated.analysis.stand_ins import stateless
+from keras_gated.common import nests
+from keras_gated.common.tensors import Tensors, dimensions
+from keras_gated.compat import private, private_tf
 from keras_gated.layers import crf
 from keras_gated.layers.rnn import step_mask
 from keras_gated.loop import masks
-from keras_gated.padding import steps as rows
-from keras_gated.padding.carry import Carry
-from keras_gated.padding.labels import Clock
-from keras_gated.padding.padded import PaddedCall
-from keras_gated.padding.stand_ins import stateless
-from keras_gated.tensors import Tensors, dimensions
 from keras_gated.training import class_weights, losses
 from keras_gated.training.data import Batch, BatchSpec, Data
 

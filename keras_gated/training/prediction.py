@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import nests
+from keras_gated.common import nests
 from keras_gated.training.data import Batch, BatchSpec
 from keras_gated.training.objective import call_model
 

@@ -6,8 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_gated import nests, private, private_tf
-from keras_gated.padding.stand_ins import original, standing_in
+from keras_gated.analysis.stand_ins import original, standing_in
+from keras_gated.common import nests
+from keras_gated.compat import private, private_tf
 from keras_gated.training import losses
 from keras_gated.training.objective import Pair, Scored
 

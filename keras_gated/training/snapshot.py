@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import private
+from keras_gated.compat import private
 
 _LIBRARIES = ("keras.", "keras_gated.", "tensorflow.", "numpy.")
 _SCALARS = (type(None), bool, int, float, str, bytes)

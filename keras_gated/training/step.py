@@ -7,8 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import nests, private, private_tf
-from keras_gated.tensors import Tensors
+from keras_gated.common import nests
+from keras_gated.common.tensors import Tensors
+from keras_gated.compat import private, private_tf
 from keras_gated.training import objective
 from keras_gated.training.data import Batch, BatchSpec
 from keras_gated.training.objective import Scored, Truncation

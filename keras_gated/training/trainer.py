@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import keras
 
-from keras_gated import arguments
+from keras_gated.common import arguments
 from keras_gated.tables.dataset import TableDataset
 from keras_gated.training import class_weights, objective
-from keras_gated.training.analysis import Analyser
+from keras_gated.training.analysis import DataAnalyser
 from keras_gated.training.checkpoint import Checkpoint
 from keras_gated.training.data import Data, Records, load
 from keras_gated.training.keras_loop import Driver, Hooks, LoopData
@@ -238,7 +238,7 @@ class Trainer:
             parts = columns_of(parts[0], self.model)
         with self.model.distribute_strategy.scope():
             return load(
-                self._analyse,
+                self._analyser,
                 parts,
                 arguments.count("batch_size", batch_size),
                 window is not None,
@@ -286,7 +286,7 @@ class Trainer:
             self._forget_traces()
 
     def _forget_traces(self) -> None:
-        self._analyse = Analyser(self.model)
+        self._analyser = DataAnalyser(self.model)
         self._traces: dict[str, Any] = {}
         self._traced_model = None
 

@@ -7,9 +7,9 @@ import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keras_gated import arguments
 from keras_gated.cells.base import Cell
 from keras_gated.cells.gru import GRUEquations
+from keras_gated.common import arguments
 from keras_gated.weights.gates import reorder
 
 # Other names in common use for the candidate and the GRU's update gate.

@@ -7,9 +7,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_gated import feature_names, private, probes
+from keras_gated.analysis import probes
+from keras_gated.analysis.stand_ins import on_plain_loop, standing_in, stateless
+from keras_gated.compat import private
+from keras_gated.layers import feature_names
 from keras_gated.layers.time_distributed import WRAPPERS
-from keras_gated.padding.stand_ins import on_plain_loop, standing_in, stateless
 from keras_gated.weights import stock
 
 

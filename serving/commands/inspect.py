@@ -1,9 +1,11 @@
 """`gated-serving inspect`."""
 
 import argparse
-import dataclasses
 import json
 import textwrap
+from typing import Any
+
+import msgspec
 
 from serving.commands import add_load_options, load_options
 from serving.signature import Tensor
@@ -29,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     model = Model(arguments.model, 1, LoadOptions(**load_options(arguments)))
     signature = model.signature
     if arguments.json:
-        print(json.dumps(dataclasses.asdict(signature) | {"operators": model.graph.choices}, indent=2))
+        print(json.dumps(_with_defaults(signature) | {"operators": model.graph.choices}, indent=2))
         return
     states = [Tensor(state.name, state.dtype, state.shape) for state in signature.states]
     for title, tensors in (("Inputs", signature.inputs), ("Outputs", signature.outputs), ("States", states)):
@@ -64,3 +66,11 @@ def run(arguments: argparse.Namespace) -> None:
         print("Layers:", *signature.routes, sep="\n  ")
     if model.graph.choices:
         print("On this machine:", *model.graph.choices, sep="\n  ")
+
+
+def _with_defaults(value: Any) -> Any:
+    """A part of a signature as it is stored, and with the fields that have their defaults."""
+    if isinstance(value, msgspec.Struct):
+        fields = msgspec.structs.fields(value)
+        return {field.encode_name: _with_defaults(getattr(value, field.name)) for field in fields}
+    return list(map(_with_defaults, value)) if isinstance(value, tuple) else value

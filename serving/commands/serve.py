@@ -51,8 +51,8 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         import uvicorn
 
+        from serving.compat.connections import with_deadlines
         from serving.server.app import create_app
-        from serving.server.connections import with_deadlines
     except ModuleNotFoundError as error:
         raise ServingError(f"The server needs {error.name}. Install the `server` extra.") from None
     if arguments.tls_key and not arguments.tls_cert:

@@ -15,7 +15,7 @@ from serving.errors import ServingError
 from serving.files.opening import AUDIO, list_files
 from serving.files.writers import Write
 from serving.runtime.engine import Engine
-from serving.runtime.records import Record, describe_shape
+from serving.runtime.records import Origin, Record, describe_shape
 from serving.signature import Tensor
 from serving.tables import nested
 from serving.tables.options import ReadOptions
@@ -56,9 +56,9 @@ def read(path: Path, inputs: Sequence[Tensor], options: ReadOptions, rate: int) 
     def records() -> Iterator[Record]:
         for file in files:
             name = file.relative_to(path).as_posix() if path.is_dir() else file.name
-            record = Record(id=_legible(name), place=_legible(str(file)))
+            record = Record(origin=Origin(_legible(name), _legible(str(file))))
             try:
-                if record.id != name:
+                if record.origin.id != name:
                     raise ServingError("its name is not UTF-8. Rename it.")
                 record.arrays = [_samples(file, tensor, rate)]
             except soundfile.LibsndfileError as error:

@@ -14,7 +14,7 @@ from serving.errors import RecordError, ServingError
 from serving.files.filling import fill
 from serving.files.opening import open_text
 from serving.names import canonical, find_column
-from serving.runtime.records import Record
+from serving.runtime.records import Origin, Record
 from serving.signature import Layout, Tensor
 from serving.tables.columns import choose_features, find_id
 from serving.tables.options import ReadOptions
@@ -42,14 +42,14 @@ def read(path: Path, inputs: Sequence[Tensor], options: ReadOptions, layout: Lay
     def records() -> Iterator[Record]:
         nonlocal rows
         for rows, (number, line, row) in enumerate(_lines(path, options), 1):
-            record = Record(id=None if id_name else rows - 1, place=f"{path.name}, line {number}")
+            record = Record(origin=Origin(None if id_name else rows - 1, f"{path.name}, line {number}"))
             try:
                 if isinstance(row, RecordError):
                     raise row
                 if type(row) is not kind:
                     raise RecordError(f"expected a JSON {_KINDS.get(kind, 'array')} like the others.")
                 if id_name:
-                    record.id = _id(_field(row, id_name))
+                    record.origin = Origin(_id(_field(row, id_name)), record.origin.place)
                 elif features and find_id(list(row), options):
                     raise ServingError(
                         f"Line {number} has an id and the first has none. Give every line one."

@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 from serving.errors import ServingError
 from serving.files.filling import fill
 from serving.names import find_column
-from serving.runtime.records import Record, describe_shape
+from serving.runtime.records import Origin, Record, describe_shape
 from serving.signature import Layout, Tensor
 from serving.tables.columns import choose_features, find_id
 from serving.tables.options import ReadOptions
@@ -70,7 +70,7 @@ def read_npy(path: Path, inputs: Sequence[Tensor], options: ReadOptions, layout:
             "stacked on a first axis. Save one sequence as sequence[None]."
         )
     rows = enumerate(array.rows())
-    records = (fill(Record(id=i, place=f"{path.name}, index {i}"), inputs, [[row]]) for i, row in rows)
+    records = (fill(Record(origin=Origin(i, f"{path.name}, index {i}")), inputs, [[row]]) for i, row in rows)
     return Source(records, lambda: array.shape[0], array.shape[0])
 
 
@@ -90,7 +90,7 @@ def read_npz(path: Path, inputs: Sequence[Tensor], options: ReadOptions, layout:
     named = _has_an_array_a_feature(inputs[0], arrays, bool(id_name or lengths_name))
     if len(inputs) == 1 and not (batches or named or options.features or options.id_column):
         each = (
-            fill(Record(id=key, place=f"{path.name}, array {key!r}"), inputs, [[array.whole()]])
+            fill(Record(origin=Origin(key, f"{path.name}, array {key!r}")), inputs, [[array.whole()]])
             for key, array in arrays.items()
         )
         return Source(each, lambda: len(arrays), len(arrays), id_field=pa.field("id", pa.string()))
@@ -108,7 +108,7 @@ def read_npz(path: Path, inputs: Sequence[Tensor], options: ReadOptions, layout:
     def padded() -> Iterator[Record]:
         columns = [zip(*(arrays[name].rows() for name in names), strict=True) for names in features]
         for index, values in enumerate(zip(*columns, strict=True)):
-            yield fill(Record(id=ids[index], place=f"{path.name}, index {index}"), inputs, values)
+            yield fill(Record(origin=Origin(ids[index], f"{path.name}, index {index}")), inputs, values)
 
     @cache
     def sides_shown() -> set[str]:

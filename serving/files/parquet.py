@@ -14,7 +14,7 @@ from serving.errors import ServingError
 from serving.files.filling import fill
 from serving.files.opening import list_files
 from serving.names import find_column
-from serving.runtime.records import Record
+from serving.runtime.records import Origin, Record
 from serving.signature import Layout, Tensor
 from serving.tables import labels, nested
 from serving.tables.columns import choose_features, find_id, find_ids, require_column, width
@@ -53,10 +53,9 @@ def read(path: Path, inputs: Sequence[Tensor], options: ReadOptions, layout: Lay
                     for tensor, names in zip(inputs, features, strict=True)
                 ]
                 for index, (row, *values) in enumerate(zip(rows, *columns, strict=True)):
-                    record = Record(
-                        (), before + row if keys is None else keys[index], f"{part.name}, row {row + 1}"
-                    )
-                    if record.id is None:
+                    key = before + row if keys is None else keys[index]
+                    record = Record(origin=Origin(key, f"{part.name}, row {row + 1}"))
+                    if key is None:
                         record.fault = f"column {id_name!r} is empty. Fill it in."
                     yield record if record.fault else fill(record, inputs, values)
 

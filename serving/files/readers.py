@@ -1,11 +1,11 @@
 """Chooses a reader by the file's name."""
 
-import dataclasses
 import importlib
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import replace
 from csv import Error as CsvError
 from pathlib import Path
 
@@ -57,7 +57,7 @@ def open_source(path: Path, needs: Needs, options: ReadOptions, scratch: Path) -
         if isinstance(source, Table):
             from serving.tables import long_table
 
-            source = long_table.read(source, dataclasses.replace(needs, inputs=inputs), options, scratch)
+            source = long_table.read(source, replace(needs, inputs=inputs), options, scratch)
         elif options.window:
             source = record_windows.cut(source, inputs, options.window, options.stride or 1)
         elif options.stride:
@@ -67,7 +67,7 @@ def open_source(path: Path, needs: Needs, options: ReadOptions, scratch: Path) -
         with explained(path):
             yield from found
 
-    return dataclasses.replace(source, records=records(source.records))
+    return replace(source, records=records(source.records))
 
 
 def open_table(path: Path, options: ReadOptions, names: Sequence[str]) -> Table:

@@ -1,13 +1,13 @@
 """Cuts the records of a file that has a row for each sequence into sliding windows."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
+from copy import replace
 
 import numpy as np
 import pyarrow as pa
 
 from serving.errors import ServingError
-from serving.runtime.records import Record
+from serving.runtime.records import Origin, Record
 from serving.signature import Tensor
 from serving.tables import windows
 from serving.tables.source import Source
@@ -26,7 +26,7 @@ def with_free_length(inputs: Sequence[Tensor], size: int) -> list[Tensor]:
             f"of several lengths, export it with `table=`."
         )
     return [
-        dataclasses.replace(t, shape=(None, *t.shape[1:]), clock=t.clock or 0) if is_stepped else t
+        replace(t, shape=(None, *t.shape[1:]), clock=t.clock or 0) if is_stepped else t
         for t, is_stepped in zip(inputs, stepped, strict=True)
     ]
 
@@ -48,7 +48,7 @@ def cut(source: Source, inputs: Sequence[Tensor], size: int, stride: int) -> Sou
             spans = windows.cut(windows.Spans(np.zeros(1, int), np.array([*lengths])), size, 0, stride)
             for start, stop in zip(spans.starts.tolist(), spans.stops.tolist(), strict=True):
                 arrays = [array if tensor.clock is None else array[start:stop] for array, tensor in pairs]
-                rows = 0 if start else record.rows
-                yield Record(arrays, record.id, f"{record.place}, step {start}", None, rows, stop - 1)
+                whole, place = record.origin, f"{record.origin.place}, step {start}"
+                yield Record(arrays, Origin(whole.id, place, rows=0 if start else whole.rows, end=stop - 1))
 
-    return dataclasses.replace(source, records=records(), total=None, end_field=pa.field("time", pa.int64()))
+    return replace(source, records=records(), total=None, end_field=pa.field("time", pa.int64()))

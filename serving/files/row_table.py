@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from serving.errors import ServingError
 from serving.files.filling import fill
-from serving.runtime.records import Record
+from serving.runtime.records import Origin, Record
 from serving.signature import Tensor
 from serving.tables import labels, numbers
 from serving.tables.columns import choose_features, find_id
@@ -59,7 +59,7 @@ def read(table: Table, inputs: Sequence[Tensor], options: ReadOptions) -> Source
             position, causes = position + count, faults.causes.to_pylist()
             for key, line, fault, *own in zip(ids, rows.numbers.tolist(), causes, *columns, strict=True):
                 fault = f"column {id_name!r} is empty. Fill it in." if key is None else fault
-                record = Record((), key, table.place(line), fault)
+                record = Record((), Origin(key, table.place(line)), fault)
                 yield record if fault else fill(record, inputs, own)
 
     id_field = pa.field(id_name, pa.string()) if id_name else POSITIONS

@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from copy import replace
+from dataclasses import dataclass
 from typing import Any
 
 from serving.errors import ServingError
@@ -57,18 +58,13 @@ def cluster(model: Model, task: Task, address: str) -> Iterator[Runner]:
 
     def start(records: Sequence[Record]) -> Callable[[], None]:
         # As an argument of its task, a shard rests on the scheduler and outlives any worker.
-        mine = dict(enumerate(records))
-        copies = _Whole(
-            [
-                Record(record.arrays, key, position=record.position, tokens=record.tokens)
-                for key, record in mine.items()
-            ]
-        )
+        copies = _Whole([Record(r.arrays, position=r.position, tokens=r.tokens) for r in records])
         future = client.submit(_compute, _Whole(work), content, copies, pure=False)
 
         def wait() -> None:
-            for copy in future.result().value:
-                mine[copy.id].outputs, mine[copy.id].fault = copy.outputs, copy.fault
+            done = {copy.position: copy for copy in future.result().value}
+            for record in (record for record in records if record.position in done):
+                record.outputs, record.fault = done[record.position].outputs, done[record.position].fault
 
         return wait
 

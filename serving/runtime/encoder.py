@@ -1,7 +1,7 @@
 """Cuts a streaming export's graph at its context, so that generation runs the encoder only once."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from copy import replace
 
 import numpy as np
 import onnx

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from copy import replace
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any, Literal
 
 import numpy as np
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
+from serving.compat.ort_errors import RUN_ERRORS
 from serving.errors import ModelError, RecordError, ServingError, SessionError
 from serving.runtime import batching, encoder, packing
 from serving.runtime.model import Model
@@ -127,7 +127,7 @@ class Engine:
     def run_one(self, arrays: Arrays, state: PackedState | None = None) -> tuple[Arrays, PackedState]:
         """Run checked arrays with no planning or padding. Return the outputs and, given a state, the next."""
         if self._steady and state:
-            with suppress(Fail, InvalidArgument, RuntimeException):  # the general way finds the cause
+            with suppress(*RUN_ERRORS):  # the general way finds the cause
                 if ran := self._steady.run(arrays, state):
                     return ran
         if self.signature.flush or self._totals or (self._text and not all(array.size for array in arrays)):
@@ -340,7 +340,7 @@ class Engine:
             return session.run(names, feeds)
         except Exception as error:  # onnxruntime's errors share no narrower base
             raise_if_out_of_memory(error)
-            if isinstance(error, Fail | InvalidArgument | RuntimeException):
+            if isinstance(error, RUN_ERRORS):
                 raise _RefusedError(str(error).strip()) from error
             raise self._broken(error) from error
 

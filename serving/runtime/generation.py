@@ -4,7 +4,8 @@ import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from copy import replace
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 

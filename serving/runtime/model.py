@@ -1,6 +1,5 @@
 """An exported file, its onnxruntime sessions and the threads that call them."""
 
-import dataclasses
 import hashlib
 import os
 import secrets
@@ -8,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from copy import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -161,7 +161,7 @@ def _allowing_for_rewrites(signature: Signature, model: onnx.ModelProto) -> Sign
     if set(signature.promoted) - {tensor.name for tensor in model.graph.initializer}:
         signature = signature.narrowed("equal", "its lengths were optimized away")
     if {tensor.name for tensor in signature.context} - {y for node in model.graph.node for y in node.output}:
-        signature = dataclasses.replace(signature, context=())
+        signature = replace(signature, context=())
     if any(node.op_type.startswith("DynamicQuantize") for node in onnx_graph.all_nodes(model.graph)):
-        return dataclasses.replace(signature, batching="single", reason="its int8 scales span the batch")
+        return replace(signature, batching="single", reason="its int8 scales span the batch")
     return signature

@@ -1,9 +1,11 @@
 """`Record`, and the checks of what a user gives against the model's inputs."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from copy import replace
+from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from serving.errors import RecordError, ServingError
@@ -23,39 +25,49 @@ _FILL_IN = (
 )
 
 
+class Origin(msgspec.Struct, frozen=True, gc=False):
+    """Where a record lies in a file or a table.
+
+    Attributes:
+        id: What the file calls it.
+        place: Where a person finds it.
+        rows: How many of the file's rows it accounts for.
+        end: For a sliding window, the time of its last step.
+        times: From a long table, the times of its result's steps, as an Arrow array.
+    """
+
+    id: Any = None
+    place: str = ""
+    rows: int = 1
+    end: Any = None
+    times: Any = None
+
+
+_NO_ORIGIN = Origin()
+
+
 @dataclass(slots=True, eq=False)
 class Record:
     """One sequence, from whoever reads it to whoever writes its result. It ends with outputs or a fault.
 
     Attributes:
         arrays: One for each of the model's inputs or, once its text is encoded, for each of its feeds.
-        id: What a file calls it.
-        place: Where a person finds it in that file.
         fault: Why it has no outputs.
-        rows: How many of the file's rows it accounts for.
-        end: For a window, the time of its last step.
+        outputs: One array for each of the model's outputs, or of the task's.
+        position: How many records come before it, from which its random numbers follow.
         state: For a stream's chunk, the state before it, and once it has outputs, the state after it.
         is_last: Whether that chunk is the stream's last.
-        last_class: Its likeliest class at the step before, and then at its last step, for CTC.
-        position: How many records come before it, from which its random numbers follow.
-        times: From a long table, the times of its result's steps, as an Arrow array.
         future: In a forecast, the known columns of the steps to come.
         tokens: The strings of its steps, if the model's `Signature` has `tokens`.
-        outputs: One array for each of the model's outputs, or of the task's.
     """
 
     arrays: Arrays = ()
-    id: Any = None
-    place: str = ""
+    origin: Origin = _NO_ORIGIN
     fault: str | None = None
-    rows: int = 1
-    end: Any = None
-    state: PackedState | None = None
     outputs: Arrays = ()
-    is_last: bool = False
-    last_class: int | None = None
     position: int = 0
-    times: Any = None
+    state: PackedState | None = None
+    is_last: bool = False
     future: Any = None
     tokens: Any = None
 

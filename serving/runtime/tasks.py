@@ -124,20 +124,31 @@ class DecodeCtc(OnePass):
 
     def decode(self, engine: Engine, records: Sequence[Record]) -> None:
         index, blank, spelling = self._plan(engine)
-        for record in records:
-            if not np.isfinite(record.outputs[index].max(1)).all():
-                record.outputs, record.fault = (), "the model's scores are not finite."
-        sound = [record for record in records if not record.fault]
+        sound = [record for record in records if _has_finite_scores(record, index)]
+        scores = [record.outputs[index] for record in sound]
         if self.beam_size > 1:
-            found = ctc.search([record.outputs[index] for record in sound], self.beam_size, blank)
-            for record, labels in zip(sound, found, strict=True):
-                record.outputs = spelling.outputs(labels)
-            return
-        for record in sound:
-            labels, record.last_class = ctc.greedy(record.outputs[index], blank, record.last_class)
+            found = ctc.search(scores, self.beam_size, blank)
+        else:
+            found = [ctc.greedy(steps, blank, None)[0] for steps in scores]
+        for record, labels in zip(sound, found, strict=True):
             record.outputs = spelling.outputs(labels)
+
+    def decode_chunk(self, engine: Engine, chunk: Record, last_class: int | None) -> int | None:
+        """Decode greedily, after a step with this likeliest class. Return that of the chunk's last step."""
+        index, blank, spelling = self._plan(engine)
+        if _has_finite_scores(chunk, index):
+            labels, last_class = ctc.greedy(chunk.outputs[index], blank, last_class)
+            chunk.outputs = spelling.outputs(labels)
+        return last_class
 
     def _plan(self, engine: Engine) -> tuple[int, int, Spelling]:
         tensor = engine.choose_output(self.output)
         blank = ctc.check_blank(tensor, self.blank)
         return engine.signature.outputs.index(tensor), blank, Spelling.of(tensor, blank=blank)
+
+
+def _has_finite_scores(record: Record, output: int) -> bool:
+    """Give the record a fault if it has not."""
+    if not np.isfinite(record.outputs[output].max(1)).all():
+        record.outputs, record.fault = (), "the model's scores are not finite."
+    return not record.fault

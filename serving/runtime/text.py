@@ -1,15 +1,16 @@
 """Turns strings into the ids that a graph takes, as Keras's text layers do."""
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from copy import replace
 from itertools import chain, pairwise, repeat
+from types import ModuleType
 from typing import Any, cast
 
-import farmhash
 import numpy as np
 
-from serving.errors import RecordError
+from serving.errors import ModelError, RecordError
 from serving.runtime import batching
 from serving.runtime.records import Record, check_steps
 from serving.signature import Tensor, Text
@@ -47,6 +48,8 @@ class TextEncoder:
 class _Vocabulary:
     def __init__(self, feed: Tensor, text: Text) -> None:
         self._feed, self._text = feed, text
+        if text.buckets > 1:
+            _farmhash()  # to miss it as the model loads, and not at its first unknown word
         self._is_split = text.split != "category" and len(feed.shape) == 1
         # TensorFlow splits at ASCII's whitespace alone, as `bytes.split` does.
         self._ids = {word.encode(): index for index, word in enumerate(text.words) if word is not None}
@@ -132,8 +135,25 @@ class _Vocabulary:
                     f"input {name!r} holds {words[place].decode()!r:.80}, which is not in the model's "
                     "vocabulary. It takes no unknown values, as its lookup has num_oov_indices=0."
                 )
-            ids[place] = first + farmhash.fingerprint64(words[place]) % buckets
+            ids[place] = first + fingerprint(words[place]) % buckets
         return ids
+
+
+def fingerprint(word: bytes) -> int:
+    """The hash by which Keras spreads unknown words over several ids."""
+    return _farmhash().fingerprint64(word)
+
+
+@functools.cache
+def _farmhash() -> ModuleType:
+    try:
+        import farmhash
+    except ImportError:
+        raise ModelError(
+            "A lookup with several ids for unknown words (num_oov_indices above 1) needs the package "
+            "pyfarmhash. Install the `hashing` extra."
+        ) from None
+    return farmhash
 
 
 def _split(string: bytes, text: Text) -> list[bytes]:

@@ -3,26 +3,23 @@
 import asyncio
 import logging
 import os
-import re
 import threading
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from serving.cores import usable_cores
 from serving.errors import ServingError
 from serving.runtime.model import LoadOptions
 from serving.runtime.session import Providers
-from serving.server import protocol, shorthands
+from serving.server import costs, protocol, shorthands
 from serving.server.access import Keys
 from serving.server.admission import Admission, Ticket
 from serving.server.batcher import Batcher
@@ -37,9 +34,8 @@ from serving.server.served import Served
 from serving.version import version
 
 POLL_SECONDS = 0.5
-BYTE_SECONDS = 3e-9  # to parse JSON
 EXTENSIONS = ["binary_tensor_data", "classification", "sequence", "parameters", "generate"]
-_INFERENCE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/(infer|generate|generate_stream)")
+_MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
 _OPEN = ("/v2/health/live", "/v2/health/ready")
 
 
@@ -61,6 +57,16 @@ def create_app(
     return Server(repository, keys, log, limits or Limits(), threads or usable_cores(), log_requests)
 
 
+class _AsgiEndpoint:
+    """Starlette hands such an object the bare call, and spares it a `Request` and error handlers."""
+
+    def __init__(self, answer: Callable[[Scope], Awaitable[None]]) -> None:
+        self._answer = answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._answer(scope)
+
+
 class Server:
     """Made by `create_app`. From its first call until `close`, a thread follows the models' files."""
 
@@ -72,7 +78,7 @@ class Server:
         self._metrics, self._admission, self._batcher = Metrics(), Admission(limits), Batcher(threads)
         self._streams = LiveStreams(limits, self._metrics.expired.inc)
         self._inference = Inference(self._batcher, limits, self._streams, self._metrics.batched)
-        self._others = self._starlette()
+        self._router = self._routes()
         self._watcher: threading.Thread | None = None
         self._woken, self._is_closed = threading.Event(), False
 
@@ -92,27 +98,24 @@ class Server:
             self._watcher = threading.Thread(target=self._watch, name="repository", daemon=True)
             self._watcher.start()
         if scope["type"] != "http":
-            return await self._others(scope, receive, send)
+            return await self._router(scope, receive, send)
         call, start = HttpCall(scope, receive, send, self._limits.body_seconds), time.perf_counter()
-        route = _INFERENCE.fullmatch(call.path) if scope["method"] == "POST" else None
         try:
             if call.path not in _OPEN:
                 self._keys.check(call.headers.get(b"authorization", b""))
-            if route:  # around Starlette's layers, which would cost a small model more than its arithmetic
-                await self._infer(call, *route.groups())
-            else:
-                await self._others({**scope, "call": call}, receive, call.send)
+            # With an "app", the router raises its 404 and 405, which then get the form of any other refusal.
+            await self._router({**scope, "app": self, "call": call}, receive, call.send)
         except Exception as error:
             await call.fail(error)
         seconds = time.perf_counter() - start
-        if route:
-            self._metrics.answered(
-                route[1] if route[1] in self.repository.models else "", call.status, seconds
-            )
+        if (name := call.asked_model) is not None:
+            self._metrics.answered(name if name in self.repository.models else "", call.status, seconds)
         if call.error or self._log_requests:
             call.write(self.log, seconds)
 
-    async def _infer(self, call: HttpCall, name: str, number: str | None, action: str) -> None:
+    async def _infer(self, action: str, scope: Scope) -> None:
+        call, name, number = scope["call"], scope["path_params"]["name"], scope["path_params"].get("version")
+        call.asked_model = name
         is_streamed, find = action == "generate_stream", partial(self.repository.find, name, number)
         with Ticket(self._admission) as ticket:
             if name not in self.repository.models and not self._streams.has_any(name):
@@ -129,9 +132,8 @@ class Server:
                 decode = partial(shorthands.raw_request, body, find())
             else:
                 decode = partial(protocol.decode, body, length)
-            request = await self._batcher.call(
-                0 if is_raw else len(body) * BYTE_SECONDS, decode, self._limits
-            )
+            numbers = 0 if is_raw else len(body) / 10  # of some ten bytes each
+            request = await self._batcher.call(numbers * costs.COMPUTED_VALUE, decode, self._limits)
             call.id = request.id
             if not request.parameters.sequence_id:
                 return await self._answer(call, find(), request, None, is_streamed)
@@ -169,7 +171,9 @@ class Server:
                     self.log(logging.ERROR, "keys_failed", error=str(error))
             self.repository.refresh(at_once)
 
-    def _starlette(self) -> Starlette:
+    def _routes(self) -> Router:
+        """A bare router, as an application's middleware would cost a small model more than its arithmetic."""
+
         def model(http: Request) -> Served:
             return self.repository.find(http.path_params["name"], http.path_params.get("version"))
 
@@ -197,25 +201,18 @@ class Server:
                 generate_latest(self._metrics.registry), headers={"content-type": CONTENT_TYPE_LATEST}
             )
 
-        async def refuse(http: Request, error: Exception) -> Response:
-            return http.scope["call"].refusal(error)
-
         @asynccontextmanager
-        async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        async def lifespan(_: object) -> AsyncIterator[None]:
             yield
             await asyncio.to_thread(self.close)
 
         routes = [
-            Route(f"/v2/models/{{name}}{versioned}{ending}", endpoint, methods=[method])
-            for ending, endpoint, method in (
-                ("/infer", model_ready, "POST"),  # only so that another method is told 405
-                ("/generate", model_ready, "POST"),
-                ("/generate_stream", model_ready, "POST"),
-                ("/ready", model_ready, "GET"),
-                ("", metadata, "GET"),
-            )
-            for versioned in ("", "/versions/{version}")
+            Route(f"{path}/{action}", _AsgiEndpoint(partial(self._infer, action)), methods=["POST"])
+            for action in ("infer", "generate", "generate_stream")
+            for path in _MODEL_PATHS
         ]
+        routes += [Route(f"{path}/ready", model_ready) for path in _MODEL_PATHS]
+        routes += [Route(path, metadata) for path in _MODEL_PATHS]
         about = {"name": "gated-serving", "version": version(), "extensions": EXTENSIONS}
         routes += [
             Route("/v2", JSONResponse(about), methods=["GET"]),
@@ -224,5 +221,4 @@ class Server:
             Route("/v2/repository/index", index, methods=["POST"]),
             Route("/metrics", report),
         ]
-        handlers = {Refusal: refuse, HTTPException: refuse}
-        return Starlette(routes=routes, exception_handlers=handlers, lifespan=lifespan)
+        return Router(routes, lifespan=lifespan)

@@ -33,9 +33,11 @@ class HttpCall:
         path: Without the prefix that the application is mounted under.
         status: As it was sent, or 0 before that.
         model, id, error: For the log, once they are known.
+        asked_model: The name in an inference request's path, for the metrics.
     """
 
     model: Served | None = None
+    asked_model: str | None = None
     id: str | None = None
     error: str | None = None  # not the exception, whose frames would keep the body until a collection
     _trace: str | None = None
@@ -81,7 +83,7 @@ class HttpCall:
             await self.send({"type": "http.response.start", "status": 200, "headers": _EVENTS})
         await self._send_piece(events, is_last)
 
-    def refusal(self, error: Exception) -> Response:
+    def _refusal(self, error: Exception) -> Response:
         """The answer for an error. One that is not the client's keeps its cause for the log."""
         self.error, headers = str(error) or repr(error), None
         if isinstance(error, HTTPException):
@@ -101,7 +103,7 @@ class HttpCall:
 
     async def fail(self, error: Exception) -> None:
         """Tell the client, as far as what has been sent allows."""
-        response, has_begun = self.refusal(error), self.status != 0
+        response, has_begun = self._refusal(error), self.status != 0
         if not has_begun:
             await response(self._scope, self.receive, self._send)
         elif self._has_events and response.status_code != CLIENT_LEFT:

@@ -11,14 +11,13 @@ from serving.flow.frames import to_rgb
 from serving.flow.pairs import LastFrame
 from serving.flow.sizes import check_sizes
 from serving.runtime.tasks import Predict
+from serving.server import costs
 from serving.server.batcher import Batcher
 from serving.server.limits import MAX_ITERATIONS, Limits, Refusal, require_within
 from serving.server.live import LiveStream
 from serving.server.protocol import Request
 from serving.server.served import Served
 from serving.signature import Raft
-
-PIXEL_SECONDS = 5e-8  # for each iteration, roughly; it decides only where the work waits
 
 
 async def answer(
@@ -46,7 +45,7 @@ async def answer(
         return {"flow": np.array(flows, np.float32).reshape(-1, *frames.shape[1:3], 2)}, carried
 
     return await batcher.submit(
-        work, object(), None, math.prod(frames.shape[:3]) * iterations * PIXEL_SECONDS
+        work, object(), None, math.prod(frames.shape[:3]) * iterations * costs.COMPUTED_VALUE
     )
 
 

@@ -8,17 +8,14 @@ from serving import jsonio
 from serving.runtime.decoding.rollout import Rollout, advance
 from serving.runtime.generation import Continue, Generate
 from serving.runtime.records import Record
-from serving.runtime.tasks import OnePass, Predict
-from serving.server import flow, protocol, shorthands
+from serving.runtime.tasks import DecodeCtc, OnePass, Predict
+from serving.server import costs, flow, protocol, shorthands
 from serving.server.batcher import Batcher
 from serving.server.limits import CLIENT_LEFT, Limits, Refusal
 from serving.server.live import LiveStream, LiveStreams
 from serving.server.rows import RequestRows, raise_fault
-from serving.server.served import ROW_SECONDS, Served, ServedSequences
+from serving.server.served import Served, ServedSequences
 
-# Rough costs in seconds, which decide only where work runs: of a value, of writing one as JSON, of a string.
-VALUE, JSON_VALUE, STRING = 1e-9, 3e-8, 1e-5
-LABEL, SEARCH_STEP, BEAM_STEP = 2e-7, 5e-5, 5e-7  # of decoding a step
 # Generations run for this long at a time. Then new ones join them, and their tokens go out.
 SLICE_SECONDS = 2e-3
 
@@ -41,7 +38,7 @@ class Inference:
             return await self._sequences(model, request, stream, on_slice)
         blocks, last = await flow.answer(self._batcher, self._limits, model, request, stream)
         self._on_batch(model.name, len(blocks["flow"]))
-        seconds = blocks["flow"].size * JSON_VALUE
+        seconds = blocks["flow"].size * costs.COMPUTED_VALUE
         answer = await self._batcher.call(seconds, protocol.encode, model.about, request, blocks)
         if stream and last:
             self._streams.require_room(stream, last)
@@ -59,8 +56,11 @@ class Inference:
                 raise Refusal(f"A request of a stream holds one row, not {rows.count}.")
             if task.beam_size > 1 and isinstance(task, OnePass):
                 raise Refusal("A stream is decoded greedily. Leave out beam_size.")
+        last_class = stream.last_class if stream else None
         for part in rows.parts:
-            records = await call(reading / len(rows.parts) + len(part) * ROW_SECONDS, rows.records, part)
+            records = await call(
+                reading / len(rows.parts) + len(part) * costs.PYTHON_ITEM, rows.records, part
+            )
             if stream:
                 stream.lend(records[0])
             if isinstance(task, Continue):
@@ -68,22 +68,26 @@ class Inference:
                     await self._continue(model, task, records, on_slice)
                 except Refusal as error:
                     if stream and error.status == CLIENT_LEFT:
-                        stream.keep(records[0])
+                        stream.keep(records[0], last_class)
                     raise
             elif isinstance(task, OnePass):
                 seconds = sum([model.seconds(record.arrays) for record in records])
                 kind = model, stream is None
                 await self._batcher.submit(partial(self._run, model), kind, records, seconds)
-                if type(task) is not Predict or len(model.outputs) > len(model.signature.outputs):
+                if stream and isinstance(task, DecodeCtc):
+                    raise_fault(records)
+                    last_class = await call(seconds, task.decode_chunk, model.engine, records[0], last_class)
+                elif type(task) is not Predict or len(model.outputs) > len(model.signature.outputs):
                     await self._decode(model, task, records)
             size = sum([output.size for record in records for output in record.outputs])
             is_ranked = any(asked.classification for asked in request.outputs.values())
-            await call(size * (5 * LABEL if is_ranked else VALUE) + len(part) * 2e-6, rows.keep, records)
+            seconds = size * (costs.STEP if is_ranked else costs.COPIED_VALUE) + len(part) * costs.STEP
+            await call(seconds, rows.keep, records)
         size *= len(rows.parts)
         encode = shorthands.text_answer if request.is_plain else protocol.encode
-        answer = await call(size * JSON_VALUE, lambda: encode(model.about, request, rows.blocks()))
+        answer = await call(size * costs.COMPUTED_VALUE, lambda: encode(model.about, request, rows.blocks()))
         if stream:
-            stream.keep(records[0])
+            stream.keep(records[0], last_class)
         return answer
 
     async def _decode(self, model: ServedSequences, task: OnePass, records: list[Record]) -> None:
@@ -93,11 +97,11 @@ class Inference:
         raise_fault(records)
         steps = [len(output) for record in records for output in record.outputs if output.ndim > 1]
         if task.beam_size > 1:  # a step of a search takes hardly longer for many rows
-            own = sum(steps) * task.beam_size * BEAM_STEP
-            seconds = max(*steps, 1) * SEARCH_STEP + own
-            await self._batcher.submit(together, (model, task), records, seconds, own / seconds)
+            unshared = sum(steps) * task.beam_size * costs.STEP
+            seconds = max(*steps, 1) * 5 * costs.PYTHON_ITEM + unshared
+            await self._batcher.submit(together, (model, task), records, seconds, unshared / seconds)
         else:
-            seconds = len(records) * ROW_SECONDS + sum(steps) * LABEL
+            seconds = len(records) * costs.PYTHON_ITEM + sum(steps) * costs.STEP
             await self._batcher.call(seconds, task.decode, model.engine, records)
 
     async def _continue(
@@ -109,7 +113,7 @@ class Inference:
         )
         raise_fault(records)
         rollouts = await self._batcher.call(
-            len(records) * 10 * ROW_SECONDS, lambda: list(task.rollouts(model.engine, records))
+            len(records) * 10 * costs.PYTHON_ITEM, lambda: list(task.rollouts(model.engine, records))
         )
         for rollout in rollouts:
             step = model.seconds(rollout.records[0].arrays)
@@ -187,5 +191,6 @@ def _together(work: Callable[[list[Record]], object], requests: list[list[Record
 
 def _reading_seconds(model: ServedSequences, request: protocol.Request) -> float:
     if not model.engine.takes_text:
-        return sum([block.size for block in request.tensors.values()]) * VALUE
-    return request.size * 1e-7 + sum(block.size for block in request.tensors.values()) * STRING
+        return sum([block.size for block in request.tensors.values()]) * costs.COPIED_VALUE
+    strings = sum(block.size for block in request.tensors.values())
+    return request.size * costs.STEP / 10 + strings * costs.PYTHON_ITEM  # a word has some ten bytes

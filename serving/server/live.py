@@ -19,7 +19,12 @@ StreamKey = tuple[str, int | str | None]
 
 @dataclass
 class LiveStream:
-    """A stream during one request, on the version that it began with."""
+    """A stream during one request, on the version that it began with.
+
+    Attributes:
+        last_class: For CTC, the likeliest class at its last step.
+        last_frame: For RAFT.
+    """
 
     model: Served
     state: PackedState | None
@@ -29,11 +34,11 @@ class LiveStream:
 
     def lend(self, chunk: Record) -> None:
         """Have a record go on from here."""
-        chunk.state, chunk.last_class, chunk.is_last = self.state, self.last_class, self.is_ending
+        chunk.state, chunk.is_last = self.state, self.is_ending
 
-    def keep(self, chunk: Record) -> None:
+    def keep(self, chunk: Record, last_class: int | None) -> None:
         """Go on from the end of a record, once nothing can fail its request."""
-        self.state, self.last_class = chunk.state or self.state, chunk.last_class
+        self.state, self.last_class = chunk.state or self.state, last_class
 
 
 @dataclass

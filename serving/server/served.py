@@ -15,11 +15,8 @@ from serving.runtime.engine import Engine
 from serving.runtime.model import Model
 from serving.runtime.records import Arrays, Record
 from serving.runtime.tasks import Predict
-from serving.server import protocol
+from serving.server import costs, protocol
 from serving.signature import Tensor
-
-# Seconds that a step is taken to cost at least, and that a row costs besides its steps.
-STEP_SECONDS, ROW_SECONDS = 1e-6, 1e-5
 
 
 class Served:
@@ -69,7 +66,7 @@ class ServedSequences(Served):
 
     def seconds(self, arrays: Arrays) -> float:
         """Roughly how long a thread takes over a record."""
-        return ROW_SECONDS + self._pace * self._size(arrays)
+        return costs.PYTHON_ITEM + self._pace * self._size(arrays)
 
     def _size(self, arrays: Arrays) -> int:
         """Its steps, or those of all its pixels."""
@@ -85,5 +82,5 @@ class ServedSequences(Served):
                     (record,) = self.engine.run([Record(arrays)], "caller", checked=True)
                     times.append(time.perf_counter() - start)
                 if not record.fault:
-                    return max(min(times) / self._size(arrays), STEP_SECONDS)
-        return 10 * STEP_SECONDS
+                    return max(min(times) / self._size(arrays), costs.STEP)
+        return 10 * costs.STEP

@@ -49,11 +49,11 @@ class Accounts:
         """The times of the steps in `results`, end to end, if the source gives them."""
         if (field := self._source.times_field) is None:
             return None
-        return pa.concat_arrays([pa.nulls(0, field.type), *(r.times for r in records if r.outputs)])
+        return pa.concat_arrays([pa.nulls(0, field.type), *(r.origin.times for r in records if r.outputs)])
 
     def rejects(self, bad: Sequence[Record]) -> pa.Table:
         """The rows of the rejects file."""
-        table = self._table(bad, [[r.place for r in bad], [r.fault for r in bad]], self.rejects_schema)
+        table = self._table(bad, [[r.origin.place for r in bad], [r.fault for r in bad]], self.rejects_schema)
         self.rejected += table.num_rows
         self._first_fault = self._first_fault or describe_fault(bad[0])
         return table
@@ -73,8 +73,8 @@ class Accounts:
             raise ServingError(f"Every record is bad, so nothing was written. The first: {self._first_fault}")
 
     def _table(self, records: Sequence[Record], columns: Sequence[object], schema: pa.Schema) -> pa.Table:
-        self._rows += sum(record.rows for record in records)
-        keys = [[record.id for record in records], [record.end for record in records]]
+        self._rows += sum(record.origin.rows for record in records)
+        keys = [[record.origin.id for record in records], [record.origin.end for record in records]]
         arrays = [
             c for values, f in zip(keys, self._fields, strict=False) for c in labels.from_values(values, f)
         ]
@@ -87,5 +87,5 @@ class Accounts:
 
 def describe_fault(record: Record) -> str:
     """A bad record's place, id and cause."""
-    named = "" if record.id is None else f" (id {labels.spell(record.id)!r:.80})"
-    return f"{record.place}{named}: {record.fault}"
+    named = "" if record.origin.id is None else f" (id {labels.spell(record.origin.id)!r:.80})"
+    return f"{record.origin.place}{named}: {record.fault}"

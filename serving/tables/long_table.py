@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from copy import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from serving.errors import ServingError
 from serving.runtime import spacing
-from serving.runtime.records import Record, require_one_time_axis
+from serving.runtime.records import Origin, Record, require_one_time_axis
 from serving.signature import TEXT, Spacing, Tensor
 from serving.tables import columns, labels, unnamed, windows
 from serving.tables.database import Database
@@ -120,12 +120,13 @@ class _Cutter:
             indices = range(firsts[series], firsts[series + 1])
             if not indices or (self.stride and is_lost[series]):
                 row, cause = self._why_none(block, series)
-                yield Record((), key, place(row), cause, size)
+                yield Record((), Origin(key, place(row), size), cause)
                 continue
             for index in indices:
                 start, stop = starts[index], stops[index]
                 if index in causes:
-                    record = Record((), key, place(causes[index][0]), causes[index][1], size, ends[index])
+                    row, cause = causes[index]
+                    record = Record((), Origin(key, place(row), size, ends[index]), cause)
                 else:
                     arrays = [
                         values[stop : stop + self.horizon] if group.tensor.is_future
@@ -133,8 +134,10 @@ class _Cutter:
                         else values[stop - 1, ...]
                         for group, values in inputs
                     ]  # fmt: skip
-                    record = Record(arrays, key, place(rows[index]), None, size, ends[index])
-                    record.times = times(index) if times else None
+                    origin = Origin(
+                        key, place(rows[index]), size, ends[index], times(index) if times else None
+                    )
+                    record = Record(arrays, origin)
                 size = 0  # the first record accounts for all its series' rows
                 yield record
 

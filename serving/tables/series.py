@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from serving.errors import ServingError
 from serving.tables import labels
+from serving.tables import work_columns as work
 from serving.tables.database import Database
 from serving.tables.faults import RowFaults
 from serving.tables.groups import Group
@@ -57,13 +58,15 @@ class SeriesReader:
         """
         names = [*self.ids, *self.time.names, *(name for group in self.groups for name in group.columns)]
         converted = map(self._convert, self.table.batches(list(dict.fromkeys(names))))
-        batches = sort(converted, [f"id_{i}" for i in range(len(self.ids))], self._database, not can_resume)
+        batches = sort(
+            converted, [work.id_part(i) for i in range(len(self.ids))], self._database, not can_resume
+        )
         held: list[pa.RecordBatch] = []
         before: Block | None = None
         for batch in batches if self.time.names else _numbered(batches):
-            sequences = batch["sequence"].to_numpy()
+            sequences = batch[work.SEQUENCE].to_numpy()
             last = int(np.argmax(sequences == sequences[-1]))
-            if last or (held and held[-1]["sequence"][-1].as_py() != sequences[0]):
+            if last or (held and held[-1][work.SEQUENCE][-1].as_py() != sequences[0]):
                 yield self._checked(Block(self, [*held, batch[:last]], before))
                 held, before = [batch[last:]], None
                 continue
@@ -76,13 +79,13 @@ class SeriesReader:
             yield self._checked(Block(self, held, before))
 
     def _convert(self, rows: Rows) -> pa.RecordBatch:
-        faults, columns = RowFaults(rows.cells, len(rows.numbers), rows.faults), {"row": rows.numbers}
+        faults, columns = RowFaults(rows.cells, len(rows.numbers), rows.faults), {work.ROW: rows.numbers}
         for index, name in enumerate(self.ids):
             ids = labels.without_blanks(rows.cells[name])
             faults.blame(name, ids.is_null().to_numpy(False), "an id", "Fill it in.")
-            columns[f"id_{index}"] = labels.to_storage(ids)
+            columns[work.id_part(index)] = labels.to_storage(ids)
         for index, name in enumerate(self.label_names):
-            columns[f"label_{index}"] = labels.to_storage(rows.cells[name])
+            columns[work.written_time(index)] = labels.to_storage(rows.cells[name])
         written = self.time.joined(rows.cells) if self.time.names else pa.array(rows.numbers)
         for index, reading in enumerate(self.time.readings):
             times = reading.read(written, rows.numbers)
@@ -94,16 +97,16 @@ class SeriesReader:
                     ",".join(self.time.names), bad, f"a time written as {reading.name}", remedy, written
                 )
                 values = np.where(bad, lowest, values)
-            columns[f"time_{index}" if index else "time"] = values
+            columns[work.time(index)] = values
         for index, group in enumerate(self.groups):
-            columns[f"group_{index}"] = group.convert(rows, self._numbers, faults)
-        return pa.record_batch(columns | {"fault": faults.causes})
+            columns[work.group(index)] = group.convert(rows, self._numbers, faults)
+        return pa.record_batch(columns | {work.FAULT: faults.causes})
 
     def _checked(self, block: Block) -> Block:
         """Stop unless the order of the steps is certain."""
         time, pairs = block.time, block.is_pair
         for index, rival in enumerate(self.time.readings[1:], 1):
-            other = block.batch[f"time_{index}"].to_numpy()
+            other = block.batch[work.time(index)].to_numpy()
             for step in np.flatnonzero(pairs & (np.sign(np.diff(other)) != np.sign(np.diff(time))))[:1]:
                 raise self.time.disagreement(block.describe_pair(step), rival)
         reading = self.time.readings[0]
@@ -156,8 +159,8 @@ class Block:
         batches = [batch for batch in batches if len(batch)]
         self.batch = pa.concat_batches(batches) if batches[1:] else batches[0]
         self.reader, self.before = reader, before
-        self.rows, self.time = self.batch["row"].to_numpy(), self.batch["time"].to_numpy()
-        sequences = self.batch["sequence"].to_numpy()
+        self.rows, self.time = self.batch[work.ROW].to_numpy(), self.batch[work.TIME].to_numpy()
+        sequences = self.batch[work.SEQUENCE].to_numpy()
         self.starts = np.append(0, np.flatnonzero(sequences[1:] != sequences[:-1]) + 1)
         self.stops = np.append(self.starts[1:], len(self.rows))
         self.done, self.disorder, self.is_even = 0, "", True
@@ -167,11 +170,11 @@ class Block:
     @cached_property
     def values(self) -> list[np.ndarray]:
         """Those of each group, with a step on the first axis."""
-        return [group.values(self.batch[f"group_{i}"]) for i, group in enumerate(self.reader.groups)]
+        return [group.values(self.batch[work.group(i)]) for i, group in enumerate(self.reader.groups)]
 
     def missing(self, group: int) -> np.ndarray:
         """For each step, which of a group's columns is the first to have no value, from 1, or else 0."""
-        return self.batch[f"group_{group}"].field("missing").to_numpy()
+        return self.batch[work.group(group)].field("missing").to_numpy()
 
     def changes(self, group: int) -> np.ndarray:
         """The steps at which a group's values differ from the step before, where both have them."""
@@ -182,7 +185,7 @@ class Block:
     @cached_property
     def has_no_time(self) -> np.ndarray:
         """Such steps come first in their series."""
-        return self.time == _lowest(self.batch["time"].type)
+        return self.time == _lowest(self.batch[work.TIME].type)
 
     @cached_property
     def is_pair(self) -> np.ndarray:
@@ -190,7 +193,7 @@ class Block:
         is_pair = ~self.has_no_time[:-1]
         is_pair[self.starts[1:] - 1] = False
         for index in range(len(self.reader.ids)):
-            is_pair &= self.batch[f"id_{index}"].is_valid().to_numpy(False)[1:]
+            is_pair &= self.batch[work.id_part(index)].is_valid().to_numpy(False)[1:]
         return is_pair
 
     @cached_property
@@ -202,11 +205,11 @@ class Block:
     def is_bad(self) -> np.ndarray:
         """The steps that have a `fault`."""
         is_twin = np.append(self.is_tie, False) | np.append(False, self.is_tie)
-        return is_twin | self.batch["fault"].is_valid().to_numpy(False)
+        return is_twin | self.batch[work.FAULT].is_valid().to_numpy(False)
 
     def fault(self, step: int) -> tuple[int, str]:
         """What is wrong at a step, and the number of the row to blame."""
-        if cause := self.batch["fault"][step].as_py():
+        if cause := self.batch[work.FAULT][step].as_py():
             return self.rows[step], cause
         later = step + 1 if step < len(self.is_tie) and self.is_tie[step] else step
         remedy = "." if self.reader.ids else ", or name the sequences with --id-column."
@@ -218,13 +221,13 @@ class Block:
         """Each series' id."""
         if not self.reader.ids:
             return pa.array([0])
-        columns = [self.batch[f"id_{i}"].take(self.starts) for i in range(len(self.reader.ids))]
+        columns = [self.batch[work.id_part(i)].take(self.starts) for i in range(len(self.reader.ids))]
         return labels.unstored(columns, self.reader.id_field)
 
     @cached_property
     def labels(self) -> pa.Array:
         """Each step's time as it is written."""
-        columns = [self.batch[f"label_{i}"] for i in range(len(self.reader.label_names))]
+        columns = [self.batch[work.written_time(i)] for i in range(len(self.reader.label_names))]
         return labels.unstored(
             columns or [pa.array(self.time, mask=self.has_no_time)], self.reader.time.field
         )
@@ -247,9 +250,9 @@ def _numbered(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Give each sorted row its position in its series as its time."""
     previous, count = -1, 0
     for batch in batches:
-        sequences, steps = batch["sequence"].to_numpy(), np.arange(len(batch))
+        sequences, steps = batch[work.SEQUENCE].to_numpy(), np.arange(len(batch))
         time = steps - np.maximum.accumulate(
             np.where(np.diff(sequences, prepend=previous) != 0, steps, -count)
         )
         previous, count = sequences[-1], time[-1] + 1
-        yield batch.set_column(batch.schema.get_field_index("time"), "time", pa.array(time))
+        yield batch.set_column(batch.schema.get_field_index(work.TIME), work.TIME, pa.array(time))

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from serving.tables.database import Database
 from serving.tables.labels import is_text
+from serving.tables.work_columns import ROW, SEQUENCE, TIME
 
 # A file up to this size is sorted in memory, which takes about twice as much.
 IN_MEMORY_BYTES = 2**28
@@ -18,9 +19,9 @@ BATCH_BYTES = 2**24
 def sort(
     batches: Iterable[pa.RecordBatch], ids: Sequence[str], database: Database, whole_series: bool
 ) -> Iterator[pa.RecordBatch]:
-    """Order rows by where their `ids` first appear, then by `time`, then by `row`.
+    """Order rows by where their `ids` first appear, then by `TIME`, then by `ROW`.
 
-    The result has one more column, `sequence`, which is equal for the rows of one id. Text ids that differ
+    The result has one more column, `SEQUENCE`, which is equal for the rows of one id. Text ids that differ
     only in how Unicode encodes their accents are one id, and get the shortest of its spellings. With
     `whole_series`, a table in memory is cut only between ids, so that a long series need not be joined again.
     """
@@ -52,7 +53,7 @@ def _in_memory(
     for index, (values, codes) in enumerate(encoded.values()):
         pairs = sequences.astype(np.int64) * len(values) + codes if index else None
         sequences = codes if pairs is None else pa.array(pairs).dictionary_encode().indices.to_numpy()
-    order = _order(sequences, columns["time"].to_numpy())
+    order = _order(sequences, columns[TIME].to_numpy())
     for name in columns:
         columns[name] = columns[name].combine_chunks()
         columns[name] = columns[name] if order is None else columns[name].take(order)
@@ -68,7 +69,7 @@ def _in_memory(
     for start, stop in pairwise(bounds):
         batch = {name: column[start:stop] for name, column in columns.items()}
         batch |= {name: values.take(codes[start:stop]) for name, (values, codes) in encoded.items()}
-        yield pa.record_batch(batch | {"sequence": sequences[start:stop]})
+        yield pa.record_batch(batch | {SEQUENCE: sequences[start:stop]})
 
 
 def _order(sequences: np.ndarray, time: np.ndarray) -> np.ndarray | None:
@@ -95,23 +96,23 @@ def _encoded(column: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
 def _on_disk(
     batches: Iterable[pa.RecordBatch], schema: pa.Schema, ids: Sequence[str], rows: int, database: Database
 ) -> Iterator[pa.RecordBatch]:
-    query = "SELECT *, 0 AS sequence FROM steps ORDER BY time, row"
+    query = f"SELECT *, 0 AS {SEQUENCE} FROM steps ORDER BY {TIME}, {ROW}"
     if ids:
         texts = [name for name in ids if is_text(schema.field(name).type)]
         keys = {name: f"nfc_normalize(steps.{name})" if name in texts else f"steps.{name}" for name in ids}
         spelled = {n: f"arg_min({n}, strlen({n}))" if n in texts else f"any_value({n})" for n in ids}
         distinct = ", ".join(f"{keys[name]} AS key_{name}, {spelled[name]} AS {name}" for name in ids)
         query = f"""
-            WITH ids AS (SELECT {distinct}, min(row) AS sequence FROM steps GROUP BY ALL)
-            SELECT steps.* REPLACE ({", ".join(f"ids.{name} AS {name}" for name in ids)}), sequence
+            WITH ids AS (SELECT {distinct}, min({ROW}) AS {SEQUENCE} FROM steps GROUP BY ALL)
+            SELECT steps.* REPLACE ({", ".join(f"ids.{name} AS {name}" for name in ids)}), {SEQUENCE}
             FROM steps JOIN ids ON {" AND ".join(f"{keys[n]} IS NOT DISTINCT FROM key_{n}" for n in ids)}
-            ORDER BY sequence, time, row"""
+            ORDER BY {SEQUENCE}, {TIME}, {ROW}"""
     with database.connect() as connection:
         connection.from_arrow(schema.empty_table()).create("steps")
         for table in _joined(batches):
             connection.from_arrow(table).insert_into("steps")
         for batch in connection.sql(query).to_arrow_reader(rows):
-            yield batch.cast(schema.append(pa.field("sequence", pa.int64())))
+            yield batch.cast(schema.append(pa.field(SEQUENCE, pa.int64())))
 
 
 def _joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:

@@ -50,7 +50,7 @@ class Source:
         id_field: The name and type of the ids.
         end_field: Those of the windows' end times, if the records are windows.
         notes: What was made of the file, for the user to check.
-        times_field: Those of `Record.times`, if the records have them.
+        times_field: Those of `Origin.times`, if the records have them.
         has_layout: Whether it is a long table in the layout that the export stored.
         sample_rate: That of the records, if they are audio.
     """

@@ -9,8 +9,8 @@ from tensorflow.python.eager import context
 
 import keras_gated as kg
 import serving
-from keras_gated.export import verify
 from keras_gated.export.onnx import operators
+from keras_gated.export.reference import Reference
 from tests.registry import normal, randomized
 
 
@@ -93,10 +93,10 @@ def test_the_check_runs_on_the_cpu(tmp_path, monkeypatch, export):
     """A GPU's float32 products may keep only 10 bits."""
     devices = set()
 
-    def expected(*given, original=verify.Checker.expected):
+    def expected(*given, original=Reference.expected):
         devices.add(context.context().device_spec.device_type)
         return original(*given)
 
-    monkeypatch.setattr(verify.Checker, "expected", expected)
+    monkeypatch.setattr(Reference, "expected", expected)
     export(model(), tmp_path / "model")
     assert devices == {"CPU"}

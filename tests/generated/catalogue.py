@@ -6,7 +6,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import keras_gated as kg
-from tests.padding import parts
+from tests.analysis import parts
 
 WORDS = ["one", "two", "three", "four", "five", "six", "seven"]
 

@@ -11,6 +11,7 @@ import sys
 import time
 import traceback
 from collections import Counter
+from copy import replace
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +58,7 @@ class Case:
         return f"{type(self).__name__}({', '.join(changed)})"
 
     def but(self, **changes):
-        return dataclasses.replace(self, **changes)
+        return replace(self, **changes)
 
     def simpler(self):
         for name, value, default in self._fields():

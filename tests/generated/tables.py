@@ -300,7 +300,7 @@ class TableCase(Case):
         def in_order(frame):
             frame = frame[expected.columns].astype({"y": float})
             if "at" in frame and self.calendar != "count":
-                frame["at"] = pd.to_datetime(frame["at"], utc=True).dt.as_unit("s")
+                frame["at"] = pd.to_datetime(frame["at"], format="mixed", utc=True).dt.as_unit("s")
             keys = list(expected.columns[:-1])
             return frame.astype(dict.fromkeys(keys, str)).sort_values([*keys, "y"]).reset_index(drop=True)
 

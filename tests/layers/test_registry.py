@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import keras_gated as kg
-from keras_gated import private
+from keras_gated.compat import private
 from tests.registry import LAYERS, MASK, assert_close, kernel_calls, normal, plain_loop, randomized
 
 every_layer = pytest.mark.parametrize("entry", LAYERS.values(), ids=LAYERS)

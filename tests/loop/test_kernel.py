@@ -1,9 +1,9 @@
 """The machine code against the plain loop: random cells, options, masks, sizes, vector widths and threads."""
 
-import dataclasses
 import functools
 import itertools
 import platform
+from copy import replace
 
 import numpy as np
 import pytest
@@ -88,12 +88,12 @@ def compare(cell, x, random, lanes, threads, spoil=None, tolerance=1e-4):
     run = layer.bind(
         tf.constant(x, tf.float32), state, tf.constant(mask) if masked else None, True, from_zero
     )
-    run = dataclasses.replace(run, reverse=reverse, sequences=sequences, zero_masked=zero_masked)
+    run = replace(run, reverse=reverse, sequences=sequences, zero_masked=zero_masked)
     recorded = recording.record(run.recurrence, run.state).applied_to(run.recurrence)
     operands = [tf.convert_to_tensor(operand) for operand in run.operands()]
     ours, reference = (
         Bare(run, lanes, threads, at_start),
-        Passes(dataclasses.replace(run, recurrence=recorded), plain.loop),
+        Passes(replace(run, recurrence=recorded), plain.loop),
     )
 
     def check(found, wanted):

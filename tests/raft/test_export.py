@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import keras_gated as kg
+from keras_gated.analysis.probes import MismatchError
 from keras_gated.export.onnx import convolutions, raft
 from keras_gated.export.onnx.convert import OPSET
-from keras_gated.probes import MismatchError
 from keras_gated.raft import correlation, moving_textures
 
 pytestmark = pytest.mark.slow

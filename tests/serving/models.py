@@ -1,7 +1,8 @@
 """Small exports written by hand, each with a NumPy function that answers one record."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from copy import replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np

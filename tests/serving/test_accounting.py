@@ -1,9 +1,9 @@
 """Every id ends with its own result or in the rejects, and only its own fault puts it there."""
 
-import dataclasses
 import gzip
 import json
 import uuid
+from copy import replace
 
 import numpy as np
 import onnxruntime
@@ -123,7 +123,7 @@ def test_a_reader_that_loses_a_record_publishes_nothing(classifier, tmp_path, mo
 
     def lossy(*given, open_source=job.open_source):
         opened = open_source(*given)
-        return dataclasses.replace(opened, records=(r for r in opened.records if r.id != "l"))
+        return replace(opened, records=(r for r in opened.records if r.origin.id != "l"))
 
     monkeypatch.setattr(job, "open_source", lossy)
     with pytest.raises(ServingError, match="2 written and 0 rejected account for"):

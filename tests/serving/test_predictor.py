@@ -165,12 +165,15 @@ def test_one_predictor_serves_several_threads(tagger):
 def test_batches_cover_every_record_once_and_fit_the_budget(shapes):
     clip = Tensor("x", "float32", (None, None, None), clock=0)
     clips = [np.broadcast_to(np.float32(0), (steps, side, side)) for steps, side in shapes]
-    records = [Record([x], index) for index, x in enumerate(clips)]
+    records = [Record([x], position=index) for index, x in enumerate(clips)]
     batches = batching.plan(Signature((clip,), (clip,), "padded"), records)
-    assert sorted(record.id for batch in batches for record in batch) == list(range(len(clips)))
+    assert sorted(record.position for batch in batches for record in batch) == list(range(len(clips)))
     for batch in batches:
-        assert len({clips[record.id].shape[1:] for record in batch}) == 1
-        assert len(batch) == 1 or len(batch) * max(clips[r.id].size for r in batch) <= batching.MAX_ELEMENTS
+        assert len({clips[record.position].shape[1:] for record in batch}) == 1
+        assert (
+            len(batch) == 1
+            or len(batch) * max(clips[r.position].size for r in batch) <= batching.MAX_ELEMENTS
+        )
 
 
 @pytest.mark.parametrize(("chosen", "expected"), [({}, "1"), ({"ORT_DISABLE_TELEMETRY": "0"}, "0")])

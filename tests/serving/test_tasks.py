@@ -5,7 +5,7 @@ import http.client
 import json
 import pickle
 from contextlib import closing
-from dataclasses import replace
+from copy import replace
 
 import numpy as np
 import onnx

@@ -72,7 +72,7 @@ def test_a_user_s_code_is_traced_at_every_call_and_built_in_layers_once():
         trainer.evaluate(X, LABELS), trainer.predict(X)
 
     everything()
-    with mock.patch.multiple(trainer_module, TrainStep=None, compile_prediction=None, Analyser=None):
+    with mock.patch.multiple(trainer_module, TrainStep=None, compile_prediction=None, DataAnalyser=None):
         everything()
 
 

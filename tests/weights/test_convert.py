@@ -4,7 +4,7 @@ import pytest
 from keras import layers
 
 import keras_gated as kg
-from keras_gated import private
+from keras_gated.compat import private
 from keras_gated.weights import stock
 from tests.registry import MASK, assert_close, normal, randomized
 

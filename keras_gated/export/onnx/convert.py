@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import tensorflow as tf
 
-from keras_gated import onnx_ops
+from keras_gated.common import onnx_ops
 from keras_gated.export.onnx.loop_weights import settle_loop_weights
 from keras_gated.export.onnx.steps import resolve_marks
 from serving.runtime.onnx_graph import all_nodes, subgraphs

@@ -1,19 +1,23 @@
 """Sequence models as ONNX files."""
 
-import dataclasses
+import functools
+from copy import replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import onnx
 import tensorflow as tf
 
-from keras_gated.export import destination
+from keras_gated.export import destination, function
+from keras_gated.export.formats import Format, Reloaded
 from keras_gated.export.onnx import rounding
 from keras_gated.export.onnx.compact import compact
 from keras_gated.export.onnx.convert import to_onnx
 from keras_gated.export.onnx.precision import spell_out_last_sigmoids
-from keras_gated.export.verify import Reloaded
+from keras_gated.export.onnx.steps import StepStore
+from keras_gated.export.plan import Plan
 from serving.runtime import encoder, session
 from serving.runtime.kernel import stored_steps
 from serving.runtime.kernel.graph import FLOAT_ONLY_KEY, KernelGraph
@@ -21,88 +25,75 @@ from serving.runtime.onnx_graph import names_read
 from serving.signature import Signature
 
 
+@dataclass(frozen=True)
 class OnnxFile:
-    """A `Format`.
+    """A `File`. `proto` is in float32, with its weights marked for rounding."""
 
-    Attributes:
-        is_float_only: Whether `serving` is told to compute in floats even where the weights are integers.
-    """
+    proto: onnx.ModelProto
+    signature: Signature
+    steps: StepStore = field(default_factory=StepStore)
+    weights: str = "float32"
 
-    name: ClassVar[str] = "ONNX"
+    def rounded(self, weights: str) -> OnnxFile:
+        return replace(self, weights=weights)
 
-    def __init__(self, traced: Any) -> None:
-        self.traced = traced
-        self._converted: dict[bool, onnx.ModelProto] = {}
-        self.is_float_only = False
+    def write(self, path: Path) -> None:
+        self.seal(path, self.signature)
 
-    @staticmethod
-    def require(path: Path) -> None:
-        destination.onnx_file(path, is_raft=False)
+    def reload(self, path: Path) -> list[Reloaded]:
+        """On onnxruntime's operators, and then on the compiled kernel if `serving` would use it here."""
+        content, promoted = path.read_bytes(), self.signature.promoted
+        plain, compiled = (
+            KernelGraph(session.parse(content), kernel=on, promoted=promoted) for on in (False, True)
+        )
+        return [_opened(plain), _opened(compiled)] if compiled.uses_kernel else [_opened(plain)]
 
-    def write(self, path: Path, weights: str) -> None:
-        self._proto = rounding.rounded(self.convert(), weights)
-        if self._proto.ByteSize() >= 2**31:
+    def seal(self, path: Path, signature: Signature, *, is_float_only: bool = False) -> Signature:
+        proto = rounding.rounded(self.proto, self.weights)
+        if proto.ByteSize() >= 2**31:
             raise ValueError(
                 'An ONNX file holds at most 2 GB. Try weights="float16", or export a SavedModel.'
             )
-        self.seal(path)
-
-    def convert(self) -> onnx.ModelProto:
-        """The graph in float32."""
-        traced = self.traced
-        if (key := traced.lowering.noise.is_fixed) not in self._converted:
-            self._converted[key] = _convert(traced)
-        return self._converted[key]
-
-    def reload(self, path: Path) -> Reloaded:
-        return _runner(self._graph(path, kernel=False))
-
-    def reload_on_kernel(self, path: Path) -> Reloaded | None:
-        """As `serving` runs the file on this machine, unless that is on onnxruntime's operators alone."""
-        graph = self._graph(path, kernel=True)
-        return _runner(graph) if graph.uses_kernel else None
-
-    def _graph(self, path: Path, kernel: bool) -> KernelGraph:
-        promoted = self.traced.signature.promoted
-        return KernelGraph(session.parse(path.read_bytes()), kernel=kernel, promoted=promoted)
-
-    def seal(self, path: Path) -> None:
-        graph, metadata = self._proto.graph, self.traced.signature.to_metadata()
-        if lowering := getattr(self.traced, "lowering", None):
-            metadata |= stored_steps.to_metadata(graph, lowering.steps.found_in(graph))
-        onnx.helper.set_model_props(
-            self._proto, metadata | ({FLOAT_ONLY_KEY: "1"} if self.is_float_only else {})
+        metadata = signature.to_metadata() | stored_steps.to_metadata(
+            proto.graph, self.steps.found_in(proto.graph)
         )
-        path.write_bytes(self._proto.SerializeToString())
+        if is_float_only:
+            metadata[FLOAT_ONLY_KEY] = "1"
+        onnx.helper.set_model_props(proto, metadata)
+        path.write_bytes(proto.SerializeToString())
+        return signature
 
 
-def _runner(graph: KernelGraph) -> Reloaded:
+def _opened(graph: KernelGraph) -> Reloaded:
     opened = graph.open(threads=1)
     names = [output.name for output in opened.get_outputs()]
     return lambda feed: dict(zip(names, opened.run(None, feed), strict=True))
 
 
-def _convert(traced: Any) -> onnx.ModelProto:
-    own, signature = traced.specs + traced.states, traced.signature
-    names = [tensor.lengths for tensor in signature.feeds if tensor.lengths]
-    a, b, lengths = len(traced.specs), len(own), [tf.TensorSpec([None], tf.int32, name) for name in names]
-    proto = to_onnx(lambda *x: traced.call(x[:a], x[a:b], x[b:]), own + lengths)
-    rounding.mark_weights(proto.graph, traced.lowering.steps.parameters())
-    spell_out_last_sigmoids(proto.graph)
+def _convert(plan: Plan) -> OnnxFile:
+    signature, required, stores = plan.signature, plan.feeds + plan.states, []
+    lengths = [tensor.lengths for tensor in signature.feeds if tensor.lengths]
+
+    def results(*given: tf.Tensor) -> dict[str, tf.Tensor]:
+        traced = function.trace(plan, given)
+        stores.append(traced.steps)
+        return traced.results
+
+    proto = to_onnx(results, required + [tf.TensorSpec([None], tf.int32, name) for name in lengths])
+    graph, steps = proto.graph, stores[-1]
+    rounding.mark_weights(graph, steps.parameters())
+    spell_out_last_sigmoids(graph)
     _declare(proto, signature)
-    context = encoder.needed_context(proto.graph, signature)
-    traced.signature = signature = dataclasses.replace(signature, context=context)
-    compact(proto.graph, traced.lowering.steps.labels() | {tensor.name for tensor in context})
-    if not traced.options.lengths:
-        del proto.graph.input[b:]
-        names = [name for name in names if name in names_read(proto.graph)]
-        signature = signature.with_feeds(
-            lambda t: t if t.lengths in names else dataclasses.replace(t, lengths=None)
-        )
-        traced.signature = dataclasses.replace(signature, promoted=tuple(names))
+    signature = replace(signature, context=encoder.needed_context(graph, signature))
+    compact(graph, steps.labels() | {tensor.name for tensor in signature.context})
+    if not plan.options.lengths:
+        del graph.input[len(required) :]
+        lengths = [name for name in lengths if name in names_read(graph)]
+        signature = signature.with_feeds(lambda t: t if t.lengths in lengths else replace(t, lengths=None))
+        signature = replace(signature, promoted=tuple(lengths))
     whole = np.array([np.iinfo(np.int32).max], np.int32)  # so every row has all the steps
-    proto.graph.initializer.extend(onnx.numpy_helper.from_array(whole, name) for name in names)
-    return proto
+    graph.initializer.extend(onnx.numpy_helper.from_array(whole, name) for name in lengths)
+    return OnnxFile(proto, signature, steps)
 
 
 def _declare(proto: onnx.ModelProto, signature: Signature) -> None:
@@ -128,3 +119,6 @@ def _declare(proto: onnx.ModelProto, signature: Signature) -> None:
         kind = value.type.tensor_type.elem_type
         value.CopyFrom(onnx.helper.make_tensor_value_info(value.name, kind, shapes.get(value.name)))
     proto.producer_name, proto.producer_version = "keras-gated", ""
+
+
+FORMAT = Format("ONNX", functools.partial(destination.onnx_file, is_raft=False), _convert)

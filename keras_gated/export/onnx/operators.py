@@ -1,7 +1,7 @@
 """Runs layers on ONNX's own RNN, GRU and LSTM operators."""
 
-import dataclasses
 from collections.abc import Sequence
+from copy import replace
 from typing import Any
 
 import keras
@@ -12,11 +12,11 @@ from keras_gated.cells.activations import keras_2_hard_sigmoid
 from keras_gated.cells.gru import GRUCell
 from keras_gated.cells.lstm import LSTMCell
 from keras_gated.cells.simple import SimpleRNNCell
+from keras_gated.common.onnx_ops import onnx_op
+from keras_gated.common.tensors import dimensions, merge_steps, reverse_steps, swap
 from keras_gated.layers.rnn import RNN
 from keras_gated.loop import masks
 from keras_gated.loop.interface import Result, Run
-from keras_gated.onnx_ops import onnx_op
-from keras_gated.tensors import dimensions, merge_steps, reverse_steps, swap
 from keras_gated.weights.gates import ONNX_ORDERS, reorder
 
 OPERATORS = {SimpleRNNCell: "RNN", GRUCell: "GRU", LSTMCell: "LSTM"}
@@ -82,9 +82,9 @@ def _weights(cell: Any) -> list[np.ndarray]:
 
 def _backwards(run: Run, is_strict: bool) -> Result:
     """Go forwards over the reversed steps."""
-    recurrence = dataclasses.replace(run.recurrence, inputs=[reverse_steps(run.recurrence.inputs[0])])
+    recurrence = replace(run.recurrence, inputs=[reverse_steps(run.recurrence.inputs[0])])
     ((outputs, state),) = loops(
-        [dataclasses.replace(run, recurrence=recurrence, mask=reverse_steps(run.mask), reverse=False)],
+        [replace(run, recurrence=recurrence, mask=reverse_steps(run.mask), reverse=False)],
         None,
         is_strict,
     )

@@ -4,8 +4,8 @@ The step is the cell's own. It sees each tensor flattened to (rows, channels x p
 splitting that last axis into equal parts gives the gates just as it does with channels last.
 """
 
-import dataclasses
 import functools
+from copy import replace
 from typing import Any
 
 import tensorflow as tf
@@ -13,10 +13,10 @@ import tensorflow as tf
 from keras_gated.cells.conv import ConvGRUCell, ConvLSTMCell, SepConvGRUCell
 from keras_gated.cells.linear import Linear
 from keras_gated.cells.recurrence import Recurrence
+from keras_gated.common.onnx_ops import onnx_op
+from keras_gated.common.tensors import Tensors, dimensions
 from keras_gated.loop import plain
 from keras_gated.loop.interface import Result, Run
-from keras_gated.onnx_ops import onnx_op
-from keras_gated.tensors import Tensors, dimensions
 
 
 def applies(cell: Any) -> bool:
@@ -55,9 +55,7 @@ def loop(run: Run) -> Result:
 
     frames = tf.transpose(x, [0, 1, rank + 2, *range(2, rank + 2)])
     first = [flat(tf.transpose(s, [0, rank + 1, *range(1, rank + 1)])) for s in state]
-    outputs, last = plain.loop(
-        dataclasses.replace(run, recurrence=Recurrence(step, [frames], [None]), state=first)
-    )
+    outputs, last = plain.loop(replace(run, recurrence=Recurrence(step, [frames], [None]), state=first))
     return Result(
         None if outputs is None else restored(outputs, state[0]),
         list(map(restored, last, state, strict=True)),

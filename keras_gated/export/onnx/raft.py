@@ -4,8 +4,8 @@ Each stage of the model is converted alone, so that its weights stay constants t
 prepare, and a short graph written here joins the stages with a loop.
 """
 
+import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -13,13 +13,16 @@ import onnx.inliner
 import tensorflow as tf
 
 from keras_gated.export import destination
+from keras_gated.export.formats import Format
 from keras_gated.export.inference import inferring
 from keras_gated.export.onnx import convolutions, rounding
 from keras_gated.export.onnx.compact import compact
 from keras_gated.export.onnx.convert import OPSET, to_onnx
 from keras_gated.export.onnx.convolutions import DOMAIN
 from keras_gated.export.onnx.file import OnnxFile
+from keras_gated.raft import RAFT
 from keras_gated.raft.sizes import SIZES
+from serving.signature import Raft
 
 _GRAPH = """
 <ir_version: 8, opset_import: ["" : {opset}, "{stage}" : 1], producer_name: "keras-gated">
@@ -69,20 +72,7 @@ raft (
 """
 
 
-class FlowOnnxFile(OnnxFile):
-    """A `Format`."""
-
-    @staticmethod
-    def require(path: Path) -> None:
-        destination.onnx_file(path, is_raft=True)
-
-    def convert(self) -> onnx.ModelProto:
-        if not self._converted:
-            self._converted[True] = _convert(self.traced.model)
-        return self._converted[True]
-
-
-def _convert(model: Any) -> onnx.ModelProto:
+def _convert(model: RAFT) -> OnnxFile:
     widths = SIZES[model.size]
     frame, features, flow = (tf.TensorSpec([None, None, None, n]) for n in (3, widths.features, 2))
 
@@ -115,7 +105,7 @@ def _convert(model: Any) -> onnx.ModelProto:
     del proto.opset_import[1:]
     compact(proto.graph)
     onnx.checker.check_model(proto)
-    return proto
+    return OnnxFile(proto, Raft(model.size, model.iterations).signature())
 
 
 def _stage(name: str, function: Callable[..., Any], *specs: Any) -> onnx.FunctionProto:
@@ -138,3 +128,6 @@ def _stage(name: str, function: Callable[..., Any], *specs: Any) -> onnx.Functio
         [*constants, *graph.node],
         [onnx.helper.make_opsetid("", OPSET), onnx.helper.make_opsetid(DOMAIN, 1)],
     )
+
+
+FORMAT = Format("ONNX", functools.partial(destination.onnx_file, is_raft=True), _convert)

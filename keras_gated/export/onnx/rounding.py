@@ -54,10 +54,10 @@ def mark_weights(graph: onnx.GraphProto, known: Collection[str] = ()) -> None:
 
 def rounded(model: onnx.ModelProto, dtype: str) -> onnx.ModelProto:
     """A copy of a compact model, with its marked weights stored in a smaller type."""
-    if dtype == "float32":
-        return model
     copy, nodes = onnx.ModelProto(), []
     copy.CopyFrom(model)
+    if dtype == "float32":
+        return copy
     for tensor in list(copy.graph.initializer):
         values, name = to_array(tensor), tensor.name
         if tensor.doc_string != _MARK or values.size < MIN_SIZE or not np.isfinite(values).all():

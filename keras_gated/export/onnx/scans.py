@@ -1,15 +1,15 @@
 """Makes `tf.scan` convert: tf2onnx stacks only what a loop writes to a list, in the order of writing."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from keras_gated import private_tf
-from keras_gated.onnx_ops import is_for_onnx
+from keras_gated.common.onnx_ops import is_for_onnx
+from keras_gated.compat import private_tf
+from keras_gated.compat.op_creation import Attributes, Create
 
 
-def in_order(kind: str, inputs: Sequence[tf.Tensor], attributes: Any, create: Any) -> tf.Operation:
+def in_order(kind: str, inputs: Sequence[tf.Tensor], attributes: Attributes, create: Create) -> tf.Operation:
     """An interceptor. Without an initializer, a scan writes its first item before its loop."""
     made = create(inputs)
     if not is_for_onnx():

@@ -4,19 +4,19 @@ While a loop is traced, each tensor that it takes or gives passes through a mark
 see through. The marks then become copies with known names.
 """
 
-import dataclasses
 from collections.abc import Callable
+from copy import replace
 
 import onnx
 import tensorflow as tf
 
 from gated_kernel.graph import derivative, serialization
 from gated_kernel.graph.step import StepGraph
+from keras_gated.common.onnx_ops import onnx_op
 from keras_gated.loop.interface import Result, Run
 from keras_gated.loop.tensorflow import recording, tracing
 from keras_gated.loop.tensorflow.operands import arranged, options_of
 from keras_gated.loop.tensorflow.translations import UnsupportedError
-from keras_gated.onnx_ops import onnx_op
 from serving.runtime import onnx_graph
 from serving.runtime.kernel.stored_steps import StoredStep
 
@@ -44,7 +44,7 @@ class StepStore:
         except ValueError as error:
             raise UnsupportedError(f"its step is past the limits of a stored one: {error}") from None
         if is_replayed:
-            run = dataclasses.replace(run, recurrence=recorded.applied_to(recurrence))
+            run = replace(run, recurrence=recorded.applied_to(recurrence))
         prefix, given = f"step{len(self._steps)}_", run.operands()
         # A loop may read only the first of two operands that are one tensor.
         places = [id(x) for x in given]
@@ -105,4 +105,4 @@ def marked(x: tf.Tensor, label: str, is_constant: bool = False) -> tf.Tensor:
 def _without_unread_weights(step: StepGraph) -> StepGraph:
     """The graph will not hold those, so each is left as one value."""
     read = {place.number for place in derivative.weights_read(step)} | {linear.weight for linear in step.maps}
-    return dataclasses.replace(step, weights=[s if n in read else (1,) for n, s in enumerate(step.weights)])
+    return replace(step, weights=[s if n in read else (1,) for n, s in enumerate(step.weights)])

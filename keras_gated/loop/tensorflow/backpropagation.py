@@ -3,15 +3,15 @@
 TensorFlow's own gradient of a loop is made of operations that `tf.vectorized_map` cannot take.
 """
 
-import dataclasses
+from copy import replace
 from typing import Any
 
 import tensorflow as tf
 
-from keras_gated import private_tf
+from keras_gated.common.tensors import Tensor, Tensors, swap
+from keras_gated.compat import private_tf
 from keras_gated.loop import plain
 from keras_gated.loop.interface import Run
-from keras_gated.tensors import Tensor, Tensors, swap
 
 
 def through_time(run: Run, d_outputs: Tensor, d_state: Tensors) -> list[Tensor]:
@@ -19,7 +19,7 @@ def through_time(run: Run, d_outputs: Tensor, d_state: Tensors) -> list[Tensor]:
     operands, learned = run.operands(), run.learned()
     inputs, others = run.recurrence.inputs, operands[len(run.recurrence.inputs) + len(run.state) :]
     fed = [index for index in learned if index < len(inputs)]
-    steps, one_step = tf.shape(inputs[0])[1], dataclasses.replace(run, unroll=True)
+    steps, one_step = tf.shape(inputs[0])[1], replace(run, unroll=True)
 
     def time(count: Tensor) -> Tensor:
         return steps - 1 - count if run.reverse else count

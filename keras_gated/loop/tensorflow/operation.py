@@ -18,7 +18,7 @@ from gated_kernel.codegen.ir import Int, Ints, Pointer, Word, call
 from gated_kernel.codegen.routines import pointer_to, routine
 from gated_kernel.runtime import jit, memory, program, threads
 from gated_kernel.runtime.program import Program
-from keras_gated import private_tf
+from keras_gated.compat import private_tf
 
 NAME = "KerasGatedLoop"
 _ARGUMENTS = {

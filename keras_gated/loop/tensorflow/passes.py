@@ -7,12 +7,12 @@ import tensorflow as tf
 from gated_kernel.graph.step import StepGraph
 from gated_kernel.runtime import program
 from gated_kernel.runtime.program import Program
+from keras_gated.common.tensors import Tensor, Tensors
 from keras_gated.loop import plain
 from keras_gated.loop.interface import Run
 from keras_gated.loop.tensorflow import operation
 from keras_gated.loop.tensorflow.operands import arranged, options_of
 from keras_gated.loop.tensorflow.portable import Passes
-from keras_gated.tensors import Tensor, Tensors
 from serving.cores import usable_cores
 
 

@@ -14,11 +14,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_gated import private, private_tf
+from keras_gated.common.tensors import Tensor, Tensors
+from keras_gated.compat import private, private_tf
 from keras_gated.loop import plain
 from keras_gated.loop.interface import Loop, Result, Run
 from keras_gated.loop.tensorflow import backpropagation
-from keras_gated.tensors import Tensor, Tensors
 
 Pass = Callable[..., list[Tensor]]
 

@@ -4,20 +4,20 @@ Whatever the step read from Python is fixed in the recording. Every pass of one 
 all of them compute the same function, however much later the gradient is taken.
 """
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Sequence
+from copy import replace
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from keras_gated import private, private_tf
 from keras_gated.cells.recurrence import Maps, Recurrence
+from keras_gated.common.tensors import Tensor, Tensors
+from keras_gated.compat import private, private_tf
 from keras_gated.loop.tensorflow.translations import UnsupportedError
-from keras_gated.tensors import Tensor, Tensors
 
 
 class RecordedProduct(NamedTuple):
@@ -52,8 +52,8 @@ class Recording:
 
     def applied_to(self, recurrence: Recurrence) -> Recurrence:
         """The recurrence that this was recorded from, as a function of its tensors alone."""
-        replay = dataclasses.replace(self, captured=[]).replay
-        return dataclasses.replace(recurrence, step=replay, weights=[*recurrence.weights, *self.captured])
+        replay = replace(self, captured=[]).replay
+        return replace(recurrence, step=replay, weights=[*recurrence.weights, *self.captured])
 
     def replay(self, xs: Tensors, old: Tensors, maps: Maps, weights: Tensors, constants: Tensors) -> Any:
         """A `StepFunction` that repeats the recorded operations on other tensors."""

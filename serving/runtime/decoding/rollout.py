@@ -1,7 +1,8 @@
 """Feeds a model its own outputs, a step at a time."""
 
 from collections.abc import Callable, Generator, Hashable, Sequence
-from dataclasses import dataclass, replace
+from copy import replace
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 

@@ -1,6 +1,6 @@
 """A layer as machine code with packed weights."""
 
-import dataclasses
+from copy import replace
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class Compiled:
                         maps[number]._replace(is_integer=True),
                         parameter,
                     )
-        self._step, self._options = dataclasses.replace(layer.step, maps=maps), layer.options
+        self._step, self._options = replace(layer.step, maps=maps), layer.options
         self._code = program.build(self._step, self._options, "inference")
         self.is_integer = any(linear.is_integer for linear in maps)
 

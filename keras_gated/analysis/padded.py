@@ -1,0 +1,239 @@
+"""Calls a model on a padded batch so that each row gets the result it would get alone.
+
+Keras masks cannot do this: a model need not make one, and many layers drop it. So each layer and operation
+is intercepted, and told the rows' lengths in the way that it needs.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_gated.analysis import rules, spectra, steps
+from keras_gated.analysis.carry import Carry
+from keras_gated.analysis.follower import Follower
+from keras_gated.analysis.labels import Clock, Label, UnfollowedError
+from keras_gated.analysis.result import Lowering
+from keras_gated.analysis.stand_ins import Changes, routed, standing_in
+from keras_gated.compat import private
+from keras_gated.layers.rnn import RNN, mask_of, step_mask
+from keras_gated.layers.time_distributed import WRAPPERS, each_step
+
+RECURRENT = (keras.layers.RNN, keras.layers.Bidirectional)
+
+
+class PaddedCall:
+    """One traced call of a model.
+
+    Args:
+        model: Any Keras model.
+        carry: If given, the call is one chunk of longer sequences.
+        changes: For the stand-ins of the model's layers.
+
+    Attributes:
+        unsafe: Why padding could still change a result. Empty if it cannot.
+        looks_ahead: Why the model cannot run chunk by chunk. Empty if no reason was found.
+        recurrent, initial: The clocks that reached a recurrent layer as its sequence, or as its state.
+        results: Each layer that was followed, and what it returned, innermost first.
+        texts: The clock of each `TextVectorization` whose number of tokens is free.
+        vocabularies: The number of tokens that each tensor of ids may hold.
+        context, lowerings, is_random: For an exporter to note the results that no chunk changes, by name; how
+            each recurrent layer runs; and whether the model draws random numbers.
+    """
+
+    counts_tokens = True
+
+    def __init__(self, model: keras.Model, carry: Carry | None = None, *changes: Changes) -> None:
+        self.model, self.carry, self.changes = model, carry, changes
+        self.labels = Follower(carry)
+        self.unsafe = self.looks_ahead = ""
+        self.recurrent: list[Clock] = []
+        self.initial: list[Clock] = []
+        self.results: list[tuple[keras.Layer, Any]] = []
+        self.texts: list[Clock] = []
+        self.vocabularies: dict[object, int] = {}
+        self.context: dict[str, tf.Tensor] = {}
+        self.lowerings: dict[Lowering, None] = {}
+        self.is_random = False
+        self._streamed: dict[tf.Operation, bool] = {}
+        self._lost_masks: dict[object, tf.Tensor | None] = {}
+
+    def __call__(self, inputs: Any, clocks: Sequence[Clock | None], training: bool) -> Any:
+        """Call the model. `clocks` has an entry for each flat input: None unless its axis 1 is time."""
+        for tensor, clock in zip(keras.tree.flatten(inputs), clocks, strict=True):
+            if clock:
+                self.labels[tensor] = Label.of_sequence(clock, tensor.shape.rank)
+                self._streamed[tensor.op] = not clock.is_whole
+        with (
+            standing_in(self.model, *self.changes, routed(self._handle)) as model,
+            self.labels.following(),
+            spectra.followed_by(self.labels),
+        ):
+            inputs = self.arrange(inputs)
+            outputs = model(inputs, **{"training": training} if private.takes_training(model) else {})
+        found = [self.labels[y] for y in keras.tree.flatten(outputs)]
+        reasons = [*(label.ahead for label in found), self.carry.obstacle if self.carry else ""]
+        self.looks_ahead = next(filter(None, reasons), "")
+        added = [self.labels[loss] for _, loss in private.added_losses(self.model)] * training
+        reasons = [label.unsafe for label in (*found, *added, *self.labels.assigned)]
+        reasons += [
+            "an output has steps on another axis than 1" for own in found if own.axes and not own.clock
+        ]
+        self.unsafe = next(filter(None, reasons), "")
+        return outputs
+
+    def clock_of(self, tensor: Any) -> Clock | None:
+        """The clock whose steps are the tensor's axis 1."""
+        return self.labels[tensor].clock
+
+    def is_streamed(self, tensor: tf.Tensor) -> bool:
+        """Whether a tensor depends on an input that comes chunk by chunk, if only on its shape."""
+        known, waiting = self._streamed, [tensor.op]
+        while waiting:
+            sources = [] if waiting[-1] in known else [x.op for x in waiting[-1].inputs]
+            if unknown := [op for op in sources if op not in known]:
+                waiting += unknown
+            else:
+                known.setdefault(waiting.pop(), any(known[op] for op in sources))
+        return known[tensor.op]
+
+    def mask_of(self, output: tf.Tensor) -> tf.Tensor | None:
+        """An output's Keras mask, even if a last `TimeDistributed` has lost it."""
+        return self._lost_masks.get(output.ref(), private.get_keras_mask(output))
+
+    def _handle(self, layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        labels = self.labels
+        if "in_order" in kwargs:  # half of a `Bidirectional`, which was handled as a whole
+            return call(*args, **kwargs)
+        outer, labels.place = labels.place, describe(layer)
+        try:
+            if isinstance(layer, RECURRENT):
+                result = self._recurrent(layer, call, inspect.signature(call).bind(*args, **kwargs).arguments)
+            else:
+                result = self._other(layer, call, args, kwargs)
+        finally:
+            labels.place = outer
+        if type(layer) is keras.layers.TimeDistributed:
+            self._lost_masks[result.ref()] = kwargs.get("mask")
+        if labels.is_on:
+            self.results.append((layer, result := self.finish(layer, result)))
+        return result
+
+    def _other(self, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        labels, run = self.labels, functools.partial(self.run_other, layer, call)
+        has_steps = len(args) == 1 and labels.is_on and labels[args[0]].axes
+        is_split = type(layer) is keras.layers.TextVectorization and not (
+            has_steps and args[0].shape.rank > 2
+        )
+        if is_split and self.counts_tokens and labels.is_on:
+            with labels.paused():
+                ids = run(*args, **kwargs)
+                if isinstance(ids, tf.Tensor) and ids.shape[1:].as_list() == [None]:
+                    self.texts.append(clock := Clock(steps.count_tokens(ids)))
+                    labels[ids] = Label.of_sequence(clock, 2)
+            return ids
+        rule = has_steps and not is_split and rules.rule_for(layer, kwargs)
+        if not rule:
+            return run(*args, **kwargs)
+        try:
+            with labels.paused():
+                result = rule(rules.Called(labels, layer, run, args[0], kwargs))
+        except UnfollowedError:
+            return run(*args, **kwargs)
+        # Rules leave a layer's activation out, as it may be any function.
+        activation = type(layer) in rules.RULES and getattr(layer, "activation", None)
+        return activation(result) if activation else result
+
+    def _recurrent(self, layer: Any, call: Callable[..., Any], given: dict[str, Any]) -> Any:
+        labels, x, training = self.labels, given["sequences"], bool(given.get("training"))
+        state, mask, is_on = given.get("initial_state"), given.get("mask"), labels.is_on
+        mask = mask_of(layer, x, state, mask) if hasattr(layer, "stock_masking") else step_mask(mask)
+        if not is_on:
+            return self.run_recurrent(layer, call, x, state, mask, None, training, None)
+
+        clock, states = labels[x].clock, keras.tree.flatten(state)
+        if clock and (other := self.clock_of(mask)):  # a mask that is an input of its own
+            clock.merge(other)
+        self.recurrent += [clock] if clock else []
+        self.initial += [own for s in states for _, own in labels[s].clocks()]
+        is_carried = not clock.is_whole if clock else bool(labels[x].unsafe) and self.is_streamed(x)
+        backwards, ahead = getattr(layer, "forward_layer", layer).go_backwards, ""
+        if is_carried and (backwards or isinstance(layer, keras.layers.Bidirectional)):
+            ahead = f"{labels.place} reads the sequence backwards"
+        elif is_carried and any(
+            labels[s].is_summary or (labels[s].unsafe and self.is_streamed(s)) for s in states
+        ):
+            ahead = f"{labels.place} starts from a summary of the whole sequence"
+        carry, lengths = self.carry if is_carried and not ahead else None, clock and clock.lengths
+        sequences = layer.return_sequences * (2 if getattr(layer, "merge_mode", "") is None else 1)
+        with labels.paused():
+            result = self.run_recurrent(layer, call, x, state, mask, lengths, training, carry)
+            flat = keras.tree.flatten(result)
+            if backwards and lengths is not None:  # the padding was processed first
+                size = tf.shape(x)[1]
+                source = tf.range(size) + (size - lengths)[:, None]
+                flat[:sequences] = [steps.take_steps(y, source) for y in flat[:sequences]]
+
+        last_is_blanked = getattr(layer, "zero_output_for_mask", False) and not sequences
+        is_odd = any(labels[s].axes for s in states) or (labels[x].axes and (not clock or last_is_blanked))
+        for index, y in enumerate(flat):
+            if is_odd:
+                is_summary = is_carried and index >= sequences
+                label = Label(is_summary=is_summary, ahead=ahead, unsafe=labels.unsafe().unsafe)
+            elif clock and index < sequences:
+                label = Label.of_sequence(clock, y.shape.rank, ahead=ahead)
+            else:
+                label = Label(is_summary=bool(clock) and is_carried, ahead=ahead)
+            labels.derive(y, label, [x, mask, *states])
+        return keras.tree.pack_sequence_as(result, flat)
+
+    # An exporter overrides these.
+
+    def arrange(self, inputs: Any) -> Any:
+        """What the model is called with."""
+        return inputs
+
+    def finish(self, layer: keras.Layer, result: Any) -> Any:
+        """What a layer that was followed returns."""
+        return result
+
+    def run_other(self, layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run a layer that is not recurrent."""
+        if isinstance(layer, keras.layers.Embedding) and args and tf.is_symbolic_tensor(tokens := args[0]):
+            while tokens.op.type in ("Cast", "Identity"):
+                tokens = tokens.op.inputs[0]
+            known = self.vocabularies.get(tokens.ref(), layer.input_dim)
+            self.vocabularies[tokens.ref()] = min(layer.input_dim, known)
+        if type(layer) in WRAPPERS:
+            return each_step(layer, *args, **kwargs)
+        return call(*args, **kwargs)
+
+    def run_recurrent(
+        self,
+        layer: Any,
+        call: Callable[..., Any],
+        sequences: tf.Tensor,
+        initial_state: Any,
+        mask: tf.Tensor | None,
+        lengths: tf.Tensor | None,
+        training: bool,
+        carry: Carry | None,
+    ) -> Any:
+        """Run a recurrent layer on the steps that both `mask` and `lengths` allow."""
+        mask = steps.without_padding(mask, lengths, sequences)
+        if carry is None:
+            return call(sequences, initial_state=initial_state, mask=mask, training=training)
+        if not isinstance(layer, RNN):
+            raise ValueError(
+                f"{describe(layer)} is a stock layer. Carry state on `kg.convert(model)` instead."
+            )
+        x = layer.inward(sequences, 2)
+        return layer.run(x, carry.resume(layer, layer.start(x, initial_state), mask), mask, training)
+
+
+def describe(layer: keras.Layer) -> str:
+    """A layer's name and type, for a message."""
+    return f"layer '{layer.name}' ({type(layer).__name__})"

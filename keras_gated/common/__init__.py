@@ -1,0 +1,1 @@
+"""Small helpers for arguments and tensors, which know nothing of recurrence."""

@@ -1,1 +1,0 @@
-"""Follows the time axis through a model, so that padding and chunking change no result."""

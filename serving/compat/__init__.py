@@ -1,0 +1,1 @@
+"""Every private name of onnxruntime and uvicorn that the package uses."""
