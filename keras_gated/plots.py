@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from serving.types import DataFrame
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -14,7 +16,11 @@ Values = Mapping[str, np.ndarray]
 
 
 def gates(
-    values: Values, tokens: Sequence[Any] | None = None, *, row: int = 0, names: Sequence[str] | None = None
+    values: Values,
+    tokens: Sequence[object] | None = None,
+    *,
+    row: int = 0,
+    names: Sequence[str] | None = None,
 ) -> Figure:
     """Draw a heat map of units against steps for each gate and state of a dense layer.
 
@@ -39,7 +45,9 @@ def gates(
         axis.set_xlabel("step")
     else:
         labels = [str(token).replace("\n", "↵") for token in tokens]
-        axis.set_xticks(range(steps), labels, rotation=90 * (max(map(len, labels)) > 1), parse_math=False)
+        axis.set_xticks(
+            range(steps), labels, rotation=90 if max(map(len, labels)) > 1 else 0, parse_math=False
+        )
     return figure
 
 
@@ -86,7 +94,12 @@ def gradient_flow(flows: Values) -> Figure:
 
 
 def forecast(
-    table: Any, forecasts: Any, series: Any = None, *, target: str | None = None, history: int | None = None
+    table: DataFrame,
+    forecasts: DataFrame,
+    series: object = None,
+    *,
+    target: str | None = None,
+    history: int | None = None,
 ) -> Figure:
     """Draw one series' known values, its forecast, and the interval between the outermost quantiles.
 
@@ -108,12 +121,12 @@ def forecast(
     low, high = min(one.lines), max(one.lines)
     middle = min(one.lines, key=lambda quantile: abs(quantile - 50))
     for index, part in enumerate(one.parts):
-        times, label = one.times[part], "_" * bool(index)  # matplotlib leaves such labels out
+        times, label = one.times[part], "_" if index else ""  # matplotlib leaves such labels out
         axis.plot(
             times,
             one.lines[middle][part],
             color="C0",
-            marker="." * (len(part) < 13),
+            marker="." if len(part) < 13 else "",
             label=f"{label}forecast",
         )
         if low < high:

@@ -15,7 +15,7 @@ METADATA_KEY = "keras_gated.signature"
 _RAFT_1_KEY = "keras_gated.flow"  # where the first format of RAFT exports has its `Raft`
 FORMAT = 4
 TEXT = "object"  # the type of strings, as NumPy holds them
-OWN_CLOCK = -1  # of a result, such as generated tokens, whose steps are those of no input
+NEW_TIME_AXIS = -1  # of a result, such as generated tokens, whose steps are those of no input
 
 Batching = Literal["padded", "equal", "single"]
 
@@ -82,7 +82,7 @@ class Spacing(NamedTuple):
         return (
             f"{self.size:g}"
             if self.unit == "number"
-            else f"{self.size:g} {self.unit}{'s' * (self.size != 1)}"
+            else f"{self.size:g} {self.unit}{'' if self.size == 1 else 's'}"
         )
 
 
@@ -122,22 +122,22 @@ class Tensor(_Stored, frozen=True):
         name: Its name in the ONNX graph.
         dtype: A NumPy type name. Text is "object".
         shape: The shape of one record, without the batch axis. None is a free axis.
-        clock: Set when axis 0 of `shape` is time. Tensors with the same clock have the same number
-            of steps in any one record, so an output is trimmed to the length of that clock's inputs.
-        lengths: For an input with a clock, in a model that may be padded: the name of the int32
+        time_axis: Set when axis 0 of `shape` is time. Tensors with the same time axis have the same number
+            of steps in any one record, so an output is trimmed to the length of that time axis's inputs.
+        lengths: For an input with a time axis, in a model that may be padded: the name of the int32
             vector with each row's count of steps. Rows are padded at the end with zeros, and a count may
             be 0. Its default makes every row whole. None if no result depends on it.
         vocabulary: For an input of tokens, which must be whole numbers from 0 to `vocabulary - 1`.
         features: For an input, the names of the values on its last axis, if they are known. An input that
             is one number a step has one name.
-        resizes: For an output, how its length follows from that of its clock's inputs, if it differs.
+        resizes: For an output, how its length follows from that of its time axis's inputs, if it differs.
         min_steps: For an input, the fewest steps that the model's windows need, if that is more than 1.
         min_total: The same for an input that is streamed, of which only a whole sequence needs so many.
         window: For an input, the length that the model declares, and so was trained on. It is 0 if there is
             none, or if the model is stateful.
         is_whole: For an input of a streaming export, whether every push has all its steps, as it has an
             encoder's outputs for a decoder.
-        counts: For an output of a streaming export that holds steps back, the int32 graph output that has
+        counts: For an output of a streaming export with look-ahead, the int32 graph output that has
             each row's number of steps.
         classes: For an output, the names of the classes that its last axis scores.
         threshold: Where that axis has one score for two classes, the score above which it is the second.
@@ -156,7 +156,7 @@ class Tensor(_Stored, frozen=True):
     name: str
     dtype: str
     shape: tuple[int | None, ...]
-    clock: int | None = msgspec.field(default=None, name="clock")
+    time_axis: int | None = msgspec.field(default=None, name="clock")
     lengths: str | None = None
     vocabulary: int | None = None
     features: tuple[str, ...] = ()
@@ -185,19 +185,19 @@ class Tensor(_Stored, frozen=True):
     @property
     def is_streamed(self) -> bool:
         """For an input, whether a stream gets it chunk by chunk."""
-        return self.clock is not None and not self.is_whole
+        return self.time_axis is not None and not self.is_whole
 
     @property
     def step_shape(self) -> tuple[int | None, ...]:
         """`shape` without its time axis."""
-        return self.shape[self.clock is not None :]
+        return self.shape[self.time_axis is not None :]
 
     def has_steps_of(self, feed: Tensor) -> bool:
-        """For an output. A text that is padded or cut to a fixed length has no clock, only that length."""
-        if self.clock is not None:
-            return self.clock == feed.clock and not self.resizes
+        """For an output. A text that is padded or cut to a fixed length has that, and no time axis."""
+        if self.time_axis is not None:
+            return self.time_axis == feed.time_axis and not self.resizes
         is_padded = feed.text and feed.text.split != "category" and not feed.text.is_counted
-        return bool(is_padded and feed.clock is None and self.shape[1:] and self.shape[:1] == feed.shape)
+        return bool(is_padded and feed.time_axis is None and self.shape[1:] and self.shape[:1] == feed.shape)
 
     @property
     def labelling(self) -> str:
@@ -265,8 +265,8 @@ class Signature(_Stored, frozen=True, dict=True):
         states: Empty unless the export is a streaming one.
         output_form: How Keras returns the outputs: one array, a list, or a dict keyed by output name.
         routes: For each recurrent layer, the ONNX operator that runs it and why.
-        flush: For a streaming export that holds steps back, the int32 graph input, of shape (batch,), that is
-            1 where a row's sequence ends with this chunk. The steps that were held back then come out.
+        flush: For a streaming export with look-ahead, the int32 graph input, of shape (batch,), that is
+            1 where a row's sequence ends with this chunk. The delayed steps then come out.
         promoted: The `lengths` that are constants in the file, and become inputs when `serving` loads it.
             An input with a default would make onnxruntime warn, and other runtimes cannot feed one.
         is_random: Whether the model draws random numbers.
@@ -329,8 +329,12 @@ class Signature(_Stored, frozen=True, dict=True):
 
     def narrowed(self, batching: Batching, reason: str) -> Signature:
         """A copy for a model that may not be padded. It keeps its lengths only to be given no steps."""
-        own = replace(self, batching=batching, reason=reason)
-        return own if self.flush else replace(own, promoted=()).with_feeds(lambda t: replace(t, lengths=None))
+        narrow = replace(self, batching=batching, reason=reason)
+        return (
+            narrow
+            if self.flush
+            else replace(narrow, promoted=()).with_feeds(lambda t: replace(t, lengths=None))
+        )
 
     def to_metadata(self) -> dict[str, str]:
         """Return the entries to store in the ONNX file's metadata."""

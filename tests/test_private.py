@@ -126,7 +126,7 @@ def test_tapes():
         tape.watch(x)
         assert private_tf.is_watched([x])
         with private_tf.unrecorded():
-            with private_tf.own_tape([x]) as inner:
+            with private_tf.inner_tape([x]) as inner:
                 z = 3 * x
             y = 2 * x
     assert tape.gradient(y, x) is None and inner.gradient(z, x) == 3

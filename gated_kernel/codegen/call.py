@@ -281,6 +281,6 @@ class KernelCall:
 
     def input_buffers(self, frames: Int) -> list[Buffer]:
         return [
-            self.buffers(Columns(whole=[place]), frames, place[0].number in self.mapped)
+            self.buffers(Columns(whole=[place]), frames, is_mapped=place[0].number in self.mapped)
             for place in self.places("input", self.step.inputs)
         ]

@@ -82,7 +82,7 @@ def function(
     closure: bool = False,
 ) -> Iterator[list[Any]]:
     """Write a function, and yield its parameters. One with a result ends with `return_`."""
-    writing.append(current := Function(into, name, closure))
+    writing.append(current := Function(into, name, is_closure=closure))
     try:
         values = [kind(f"%{current.fresh()}", current) for kind in parameters]
         listed = ", ".join([*(value.typed for value in values), *(["ptr %captured"] if closure else [])])

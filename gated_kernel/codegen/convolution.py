@@ -211,7 +211,7 @@ class Convolution:
                 taps * (window // covered),
             )
         points, depth = points_of(form), taps * linear.channels
-        narrow, wide = uneven(depth + ir.lanes() * (taps > 1)), uneven(linear.width)
+        narrow, wide = uneven(depth + ir.lanes() if taps > 1 else depth), uneven(linear.width)
         block = min(
             max(BLOCK_FLOATS // (points * (wide + narrow * (2 if self._backward else 1))), MIN_BLOCK),
             MAX_BLOCK,

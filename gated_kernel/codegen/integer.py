@@ -133,10 +133,10 @@ def _round(
             _store_short(rounded.row(row) + column // 2, value.value)
 
         with if_(earlier.equals(0)):
-            arrays.along(channels, lambda column, mask: write(column, mask, False))
+            arrays.along(channels, lambda column, mask: write(column, mask, is_rest=False))
             (factors + row).store_one(unit + spoiled.value.total())
         with if_(earlier > 0):
-            arrays.along(channels, lambda column, mask: write(column, mask, True))
+            arrays.along(channels, lambda column, mask: write(column, mask, is_rest=True))
             (factors + row).store_one(select(previous.value.compare("ogt", coarsest), factor.value, 0))
     return any_coarse.value
 

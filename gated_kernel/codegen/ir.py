@@ -351,7 +351,8 @@ class Pointer(Value):
     def local(cls, count: int = 1) -> Self:
         """Elements on the function's stack."""
         return cls.of(
-            f"alloca {cls.ELEMENT}, i64 {count}, align 64" if count > 1 else f"alloca {cls.ELEMENT}", True
+            f"alloca {cls.ELEMENT}, i64 {count}, align 64" if count > 1 else f"alloca {cls.ELEMENT}",
+            once=True,
         )
 
     def address(self) -> Int:

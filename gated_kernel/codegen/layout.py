@@ -67,7 +67,7 @@ class Columns:
             for place, width in dict(places).items():
                 self.offsets[place], at = at, at + (_round_up(width, lanes) if is_whole else width)
                 # A loop may begin at any column, and `Floats.update` must not reach another thread's row.
-                end = self.offsets[place] + width + (lanes - 1) * (lanes < 16)
+                end = self.offsets[place] + width + (lanes - 1 if lanes < 16 else 0)
         self.width = _round_up(end, lanes)
 
     @property
@@ -78,7 +78,7 @@ class Columns:
 def uneven(width: int) -> int:
     """A distance between rows of this width at which they do not compete for the same lines of the cache."""
     width = _round_up(width, ir.lanes())
-    return width + LINE * (width % (4 * LINE) == 0 and width > 0)
+    return width + LINE if width > 0 and width % (4 * LINE) == 0 else width
 
 
 def _round_up(count: int, unit: int) -> int:

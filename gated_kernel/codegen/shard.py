@@ -79,7 +79,7 @@ class Shard:
     def read_inputs(self, buffers: Sequence[Buffer], first: Int, stop: Int) -> None:
         call = self.call
         for index, (buffer, tensor) in enumerate(zip(buffers, call.inputs, strict=True)):
-            frames = call.frames(tensor, call.step.inputs[index], index in call.mapped)
+            frames = call.frames(tensor, call.step.inputs[index], is_mapped=index in call.mapped)
             batch.move_steps(self.team, self.block, first, stop, buffer.rows, frames, ir.as_int(0), way="in")
 
     def is_zero(self, product: int, t: Int) -> Bool:

@@ -135,7 +135,7 @@ def _exchange(
 
     Inputs that go back are added to the frames, as tiles overlap there.
     """
-    matrices = _matrices(form, 0, not inward) if inputs else _matrices(form, 2, inward)
+    matrices = _matrices(form, 0, transposed=not inward) if inputs else _matrices(form, 2, transposed=inward)
     patch = points_of(form) if inputs else math.prod(outputs for _, outputs in form)
     table, taps, width = (
         (tiling.reads, tiling.taps, tiling.channels)
@@ -278,7 +278,7 @@ def transform_kernel(
                     return value.value
 
                 if backward:
-                    _transform(_matrices(form, 1, True), total, _adder(plain, mask))
+                    _transform(_matrices(form, 1, transposed=True), total, _adder(plain, mask))
                 else:
                     _transform(
                         _matrices(form, 1),

@@ -13,16 +13,16 @@ Pieces = list[Node]
 """A tensor's columns. One node of width 0 stands for a tensor whose columns are all alike."""
 
 
-def build(blank: StepGraph, equations: Callable[[StepBuilder], list[Pieces]]) -> StepGraph:
-    """The step whose new states `equations` gives. `blank` has its sizes and its maps.
+def build(empty: StepGraph, equations: Callable[[StepBuilder], list[Pieces]]) -> StepGraph:
+    """The step whose new states `equations` gives. `empty` has its sizes and its maps.
 
     No two reads of a stored value may overlap in part. So the equations run again until they cut none anew.
     """
     cuts: dict[Place, set[int]] = defaultdict(set)
     while True:
         known = sum(map(len, cuts.values()))
-        projections = [Product(i, ()) for i, linear in enumerate(blank.maps) if linear.input is not None]
-        step = replace(blank, graph=Graph(), maps=list(blank.maps), products=projections, numbers=[])
+        projections = [Product(i, ()) for i, linear in enumerate(empty.maps) if linear.input is not None]
+        step = replace(empty, graph=Graph(), maps=list(empty.maps), products=projections, numbers=[])
         step.new = equations(StepBuilder(step, cuts))
         if known == sum(map(len, cuts.values())):
             return step

@@ -73,7 +73,10 @@ def gradients(step: StepGraph) -> dict[Place, list[Node]]:
         reads = sorted((node for node in found if node.place == place), key=lambda node: node.start)
         pieces, at = [], 0
         for start, piece in [*((node.start, found[node]) for node in reads), (step.width(place), None)]:
-            pieces += [graph.constant(0).spread(start - at)] * (start > at) + ([piece] if piece else [])
+            if start > at:
+                pieces.append(graph.constant(0).spread(start - at))
+            if piece:
+                pieces.append(piece)
             at = start + (piece.width if piece else 0)
         return pieces
 

@@ -62,14 +62,16 @@ def _require(condition: bool, fault: str) -> None:
 
 def _integer(value: Any, low: int, high: int, what: str) -> int:
     _require(
-        type(value) is int and low <= value <= high, f"{what} must be from {low} to {high}, not {value!r:.30}"
+        condition=type(value) is int and low <= value <= high,
+        fault=f"{what} must be from {low} to {high}, not {value!r:.30}",
     )
     return value
 
 
 def _list(values: Any, most: int, what: str) -> list[Any]:
     _require(
-        isinstance(values, list | tuple) and len(values) <= most, f"{what} must be a list of at most {most}"
+        condition=isinstance(values, list | tuple) and len(values) <= most,
+        fault=f"{what} must be a list of at most {most}",
     )
     return list(values)
 
@@ -79,7 +81,7 @@ def _sizes_in(values: Any, count: int, high: int, what: str) -> tuple[int, ...]:
 
 
 def _number(value: Any) -> float:
-    _require(type(value) in (int, float), f"{value!r:.30} is no number")
+    _require(condition=type(value) in (int, float), fault=f"{value!r:.30} is no number")
     return float(value)
 
 
@@ -90,7 +92,10 @@ def _sizes(plain: Any) -> StepGraph:
         _sizes_in(s, 5, MAX_WIDTH, "a weight's shape")
         for s in _list(plain["weights"], MAX_TENSORS, "weights")
     ]
-    _require(bool(inputs and states) and not plain["constants"], "it needs inputs and states, and no dropout")
+    _require(
+        condition=bool(inputs and states) and not plain["constants"],
+        fault="it needs inputs and states, and no dropout",
+    )
 
     def linear(fields: Any) -> LinearMap:
         channels, width = _sizes_in([fields["channels"], fields["width"]], 2, MAX_WIDTH, "a map's size")
@@ -98,8 +103,11 @@ def _sizes(plain: Any) -> StepGraph:
             _sizes_in(fields[name], rank, MAX_SPREAD, f"a map's {name}")
             for name in ("window", "strides", "dilation")
         )
-        _require(len(window) == len(strides) == len(dilation) == rank, "a map has another rank than the step")
-        _require(fields["padding"] in ("same", "valid"), "a map's padding is unknown")
+        _require(
+            condition=len(window) == len(strides) == len(dilation) == rank,
+            fault="a map has another rank than the step",
+        )
+        _require(condition=fields["padding"] in ("same", "valid"), fault="a map's padding is unknown")
         source, weight = (
             None if fields[name] is None else _integer(fields[name], 0, len(among) - 1, f"a map's {name}")
             for name, among in (("input", inputs), ("weight", weights))
@@ -114,26 +122,37 @@ def _sizes(plain: Any) -> StepGraph:
 def _check_maps(step: StepGraph) -> None:
     count, first = len(step.inputs), step.maps[0]
     sources = [*range(count), *[None] * (len(step.maps) - count)]
-    _require([linear.input for linear in step.maps] == sources, "each input needs one map, in order")
-    _require(all(math.prod(shape) <= MAX_WEIGHT for shape in step.parameter_shapes), "a weight is too large")
+    _require(
+        condition=[linear.input for linear in step.maps] == sources,
+        fault="each input needs one map, in order",
+    )
+    _require(
+        condition=all(math.prod(shape) <= MAX_WEIGHT for shape in step.parameter_shapes),
+        fault="a weight is too large",
+    )
     for linear in step.maps:
-        _require(math.prod(linear.window) <= MAX_WINDOW, f"a window has more than {MAX_WINDOW} places")
+        _require(
+            condition=math.prod(linear.window) <= MAX_WINDOW,
+            fault=f"a window has more than {MAX_WINDOW} places",
+        )
         if linear.input is None:
             keeps_size = linear.padding == "same" and set(linear.strides) <= {1}
-            _require(keeps_size, "a map of a state must keep the size of a frame")
+            _require(condition=keeps_size, fault="a map of a state must keep the size of a frame")
         else:
-            _require(linear.channels == step.inputs[linear.input], "a map does not fit its input")
+            _require(
+                condition=linear.channels == step.inputs[linear.input], fault="a map does not fit its input"
+            )
             is_alike = (linear.window, linear.dilation) == (
                 first.window,
                 first.dilation,
             ) or first.padding == "same"
             _require(
-                (linear.strides, linear.padding) == (first.strides, first.padding) and is_alike,
-                "the inputs' maps give frames of different sizes",
+                condition=(linear.strides, linear.padding) == (first.strides, first.padding) and is_alike,
+                fault="the inputs' maps give frames of different sizes",
             )
         if linear.weight is not None:
             fits = linear.input is None and step.weights[linear.weight] == (linear.channels, linear.width)
-            _require(fits and linear.is_dense, "a map does not fit its weight")
+            _require(condition=fits and linear.is_dense, fault="a map does not fit its weight")
 
 
 def _add_graph(step: StepGraph, plain: Any) -> None:
@@ -149,7 +168,8 @@ def _add_graph(step: StepGraph, plain: Any) -> None:
     def pieces(numbers: Any, width: int) -> list[Node]:
         found = [nodes[index(number)] for number in _list(numbers, MAX_TENSORS, "a tensor's pieces")]
         _require(
-            all(n.width for n in found) and sum(n.width for n in found) == width, "a tensor has another width"
+            condition=all(n.width for n in found) and sum(n.width for n in found) == width,
+            fault="a tensor has another width",
         )
         return found
 
@@ -168,15 +188,25 @@ def _add_graph(step: StepGraph, plain: Any) -> None:
                 default=node.place.number if node.place.kind == "product" else -1,
             )
         )
-        _require(depths[-1] <= MAX_DEPTH, f"its equations are more than {MAX_DEPTH} operations deep")
+        _require(
+            condition=depths[-1] <= MAX_DEPTH,
+            fault=f"its equations are more than {MAX_DEPTH} operations deep",
+        )
     for number, (map_number, operand) in enumerate(uses):
         if number < len(step.inputs):
-            _require(map_number == number and not operand, "the inputs' products must come first")
+            _require(
+                condition=map_number == number and not operand, fault="the inputs' products must come first"
+            )
             continue
-        _require(map_number >= len(step.inputs), "an input's map is used twice")
+        _require(condition=map_number >= len(step.inputs), fault="an input's map is used twice")
         step.products[number] = Product(map_number, pieces(operand, step.maps[map_number].channels))
-        _require(all(latest[node] < number for node in operand), "a product needs its own result")
-    _require(len(uses) >= len(step.inputs) and len(plain["new"]) == len(step.states), "a result is missing")
+        _require(
+            condition=all(latest[node] < number for node in operand), fault="a product needs its own result"
+        )
+    _require(
+        condition=len(uses) >= len(step.inputs) and len(plain["new"]) == len(step.states),
+        fault="a result is missing",
+    )
     step.new = list(map(pieces, plain["new"], step.states, strict=False))
 
 
@@ -185,18 +215,28 @@ def _node(step: StepGraph, operation: Any, width: int, details: list[Any], argum
         return step.graph.constant(_number(details[0]))
     if operation == "read":
         kind, number, start = details
-        _require(kind in ("state", "product", "weight", "numbers"), f"it reads the unknown {kind!r:.30}")
+        _require(
+            condition=kind in ("state", "product", "weight", "numbers"),
+            fault=f"it reads the unknown {kind!r:.30}",
+        )
         place = Place(kind, _integer(number, 0, MAX_TENSORS, "a tensor's number"))
-        _require(width > 0 or kind == "numbers", "it reads no column")
+        _require(condition=width > 0 or kind == "numbers", fault="it reads no column")
         return step.graph.read(
             place, _integer(start, 0, step.width(place) - max(width, 1), "a column"), width
         )
-    _require(len(arguments) == {"sum": 1, **ARITIES}.get(operation), f"it has no operation {operation!r:.30}")
+    _require(
+        condition=len(arguments) == {"sum": 1, **ARITIES}.get(operation),
+        fault=f"it has no operation {operation!r:.30}",
+    )
     widths = {argument.width for argument in arguments}
     if operation in ("sum", "spread"):
         _require(
-            (0 in widths) == (operation == "spread") == (width > 0), f"a {operation} has the wrong width"
+            condition=(0 in widths) == (operation == "spread") == (width > 0),
+            fault=f"a {operation} has the wrong width",
         )
     else:
-        _require(widths <= {0, width} and max(widths) == width, "an operation joins different widths")
+        _require(
+            condition=widths <= {0, width} and max(widths) == width,
+            fault="an operation joins different widths",
+        )
     return step.graph.node(operation, tuple(arguments), width)

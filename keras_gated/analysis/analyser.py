@@ -8,9 +8,9 @@ from typing import Any, Literal
 import keras
 import tensorflow as tf
 
+from keras_gated.analysis.annotations import TimeAxis
 from keras_gated.analysis.carry import Carry
 from keras_gated.analysis.delays import longest_delay
-from keras_gated.analysis.labels import Clock
 from keras_gated.analysis.padded import PaddedCall
 from keras_gated.analysis.result import Analysis, CarriedState, InputUse, StepSource, Value
 from keras_gated.analysis.stand_ins import on_plain_loop
@@ -72,60 +72,62 @@ class Analyser:
         found = []
 
         def trace(*inputs: tf.Tensor) -> None:
-            by_group = {group: Clock(None, is_whole) for group, is_whole in zip(groups, whole, strict=True)}
-            clocks = [
+            by_group = {
+                group: TimeAxis(None, is_whole) for group, is_whole in zip(groups, whole, strict=True)
+            }
+            time_axes = [
                 by_group[group] if is_time else None for group, is_time in zip(groups, timed, strict=True)
             ]
             flush = tf.constant(0) if chunks == "streamed" else None
             call = self._new_call(self.model, None if chunks == "none" else Carry(flush=flush))
             call.changes += (on_plain_loop,)  # which is quicker to trace, and compiles nothing
-            outputs = call(keras.tree.pack_sequence_as(specs, inputs), clocks, self._training)
-            found.append(_frozen(call, inputs, clocks, outputs))
+            outputs = call(keras.tree.pack_sequence_as(specs, inputs), time_axes, self._training)
+            found.append(_frozen(call, inputs, time_axes, outputs))
 
         tf.function(trace, autograph=False).get_concrete_function(*keras.tree.flatten(specs))
         return found[-1]
 
 
 def _frozen(
-    call: PaddedCall, inputs: Sequence[tf.Tensor], clocks: Sequence[Clock | None], outputs: Any
+    call: PaddedCall, inputs: Sequence[tf.Tensor], time_axes: Sequence[TimeAxis | None], outputs: Any
 ) -> Analysis:
-    roots = [clock and clock.root for clock in (*clocks, *call.texts)]
+    roots = [time_axis and time_axis.root for time_axis in (*time_axes, *call.texts)]
     has_look_ahead = bool(call.carry and call.carry.is_delayed)
     unchunkable = call.looks_ahead or (call.unsafe if has_look_ahead else "")
     streamed = _streamed_inputs(call, set(filter(None, roots)), outputs) if unchunkable else set()
 
-    def source(clock: Clock) -> StepSource:
-        return StepSource(roots.index(clock.source), clock.resizes)
+    def source(time_axis: TimeAxis) -> StepSource:
+        return StepSource(roots.index(time_axis.source), time_axis.resizes)
 
-    def use(clock: Clock | None, vocabulary: int | None = None) -> InputUse:
-        if clock is None:
+    def use(time_axis: TimeAxis | None, vocabulary: int | None = None) -> InputUse:
+        if time_axis is None:
             return InputUse(vocabulary=vocabulary)
-        chains = [short.resizes for short in call.labels.shortened if short.source is clock.root]
+        chains = [short.resizes for short in call.tracker.shortened if short.source is time_axis.root]
         return InputUse(
-            source(clock),
-            is_stepped=any(other.source is clock.root for other in call.recurrent),
-            is_initial_state=any(other.source is clock.root for other in call.initial),
-            is_whole=clock.is_whole,
-            should_be_whole=bool(streamed) and clock.root not in streamed,
+            source(time_axis),
+            is_stepped=any(other.source is time_axis.root for other in call.recurrent),
+            is_initial_state=any(other.source is time_axis.root for other in call.initial),
+            is_whole=time_axis.is_whole,
+            should_be_whole=bool(streamed) and time_axis.root not in streamed,
             min_steps=bisect.bisect(range(2**31), 0, 1, key=lambda n: all(resized(n, c) > 0 for c in chains)),
             stride=max((math.prod(resize.divisor for resize in chain) for chain in chains), default=1),
             vocabulary=vocabulary,
         )
 
     def value(y: tf.Tensor) -> Value:
-        label = call.labels[y]
-        if clock := label.clock:
-            return Value(
-                nests.specs(y), source(clock), False, longest_delay(clock) if clock.is_delayed else None
-            )
+        annotation = call.tracker[y]
+        if time_axis := annotation.time_axis:
+            delay = longest_delay(time_axis) if time_axis.is_delayed else None
+            return Value(nests.specs(y), source(time_axis), may_have_steps=False, delay=delay)
         is_free = y.shape.rank is not None and y.shape[1:2].as_list() == [None]
-        is_lost = bool(label.unsafe or label.axes) and not label.is_summary
+        is_lost = bool(annotation.unsafe or annotation.axes) and not annotation.is_summary
         return Value(nests.specs(y), None, is_free and is_lost, None)
 
     carried = call.carry.carried if call.carry else []
     return Analysis(
         inputs=tuple(
-            use(clock, call.vocabularies.get(x.ref())) for x, clock in zip(inputs, clocks, strict=True)
+            use(time_axis, call.vocabularies.get(x.ref()))
+            for x, time_axis in zip(inputs, time_axes, strict=True)
         ),
         texts=tuple(map(use, call.texts)),
         outputs=tuple(map(value, nests.flatten(keras.tree.flatten(outputs)))),
@@ -140,15 +142,20 @@ def _frozen(
     )
 
 
-def _streamed_inputs(call: PaddedCall, roots: set[Clock], outputs: Any) -> set[Clock]:
+def _streamed_inputs(call: PaddedCall, roots: set[TimeAxis], outputs: Any) -> set[TimeAxis]:
     """For a model that cannot stream all its inputs, the time axes of those that it should.
 
     They are those whose steps the outputs have. If no output has steps, they are all but those that are only
     attended to or pooled, or else that of the last recurrent layer.
     """
-    labels = [call.labels[y] for y in keras.tree.flatten(outputs)]
-    if streamed := {clock.source for label in labels for axis, clock in label.clocks() if axis == 1}:
+    annotations = [call.tracker[y] for y in keras.tree.flatten(outputs)]
+    if streamed := {
+        time_axis.source
+        for annotation in annotations
+        for axis, time_axis in annotation.time_axes()
+        if axis == 1
+    }:
         return streamed
-    stepped = [clock.source for clock in call.recurrent]
-    context = {clock.source for clock in call.labels.combined} - set(stepped)
+    stepped = [time_axis.source for time_axis in call.recurrent]
+    context = {time_axis.source for time_axis in call.tracker.combined} - set(stepped)
     return roots - context if context else set(stepped[-1:])

@@ -25,8 +25,8 @@ class Carry:
 
     Args:
         given: The last chunk's `values`, or zeros for a first chunk. None stands for zeros.
-        flush: For each row, 1 if its sequence ends with this chunk and else 0. Only with this may layers hold
-            steps back.
+        flush: For each row, 1 if its sequence ends with this chunk and else 0. Only with this may layers have
+            look-ahead.
 
     Attributes:
         is_delayed: Whether any layer does.
@@ -48,7 +48,7 @@ class Carry:
         return f"{self._forbidden}, and a chunk may have none" if self._forbidden and self.is_delayed else ""
 
     def flush(self) -> tf.Tensor:
-        """For a layer that holds steps back."""
+        """For a layer that has look-ahead."""
         self.is_delayed = True
         return self._flush
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_gated.analysis.labels import Axis, Label, UnfollowedError
+from keras_gated.analysis.annotations import Annotation, Axis, UntrackedError
 from keras_gated.compat import private_tf
 
 
@@ -16,7 +16,7 @@ from keras_gated.compat import private_tf
 class Operation:
     """A rule may replace its `inputs`, until it first asks for `made`."""
 
-    follower: Any
+    tracker: Any
     kind: str
     inputs: list[tf.Tensor]
     attributes: Mapping[str, Any]
@@ -31,23 +31,23 @@ class Operation:
         """That of the first result."""
         return _known_rank(self.made.outputs[0]).as_list()
 
-    def label(self, index: int = 0) -> Label:
-        return self.follower[self.inputs[index]]
+    def annotation(self, index: int = 0) -> Annotation:
+        return self.tracker[self.inputs[index]]
 
     def axes(self, index: int = 0) -> list[Axis]:
-        return list(self.label(index).axes or [()] * _known_rank(self.inputs[index]).rank)
+        return list(self.annotation(index).axes or [()] * _known_rank(self.inputs[index]).rank)
 
     def replace(self, index: int, tensor: tf.Tensor) -> None:
         """Give the operation another input, with the same axes."""
-        self.follower[tensor], self.inputs[index] = self.label(index), tensor
+        self.tracker[tensor], self.inputs[index] = self.annotation(index), tensor
 
     def sizes(self, index: int) -> np.ndarray:
-        """A small input's values, as in `Label.sizes`."""
-        x, known = self.inputs[index], self.label(index).sizes
+        """A small input's values, as in `Annotation.sizes`."""
+        x, known = self.inputs[index], self.annotation(index).sizes
         if known is not None:
             return known
-        if not x.shape.is_fully_defined() or self.label(index).axes:
-            raise UnfollowedError
+        if not x.shape.is_fully_defined() or self.annotation(index).axes:
+            raise UntrackedError
         value = private_tf.constant_value(x)
         return np.full(x.shape, None) if value is None else np.asarray(value).astype(object)
 
@@ -55,7 +55,7 @@ class Operation:
         """An input that must be known now, as Python's numbers."""
         values = self.sizes(index)
         if not all(isinstance(value, int | np.integer) for value in values.flat):
-            raise UnfollowedError
+            raise UntrackedError
         return values.tolist()
 
     def subscripts(self) -> list[Any]:
@@ -79,5 +79,5 @@ def _known(size: Any) -> Any:
 
 def _known_rank(x: tf.Tensor) -> tf.TensorShape:
     if x.shape.rank is None:
-        raise UnfollowedError
+        raise UntrackedError
     return x.shape

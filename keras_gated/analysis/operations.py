@@ -1,6 +1,6 @@
 """The table of operations: where each one's time axes go, and how padding is kept out of its result.
 
-A rule returns the label of the results, or raises UnfollowedError. Padding always holds finite values.
+A rule returns the annotation of the results, or raises UntrackedError. Padding always holds finite values.
 """
 
 import functools
@@ -10,50 +10,58 @@ from typing import Any, NoReturn
 import tensorflow as tf
 
 from keras_gated.analysis import shapes, steps
-from keras_gated.analysis.labels import ROWS, Axis, Clock, Label, UnfollowedError, is_timed, only_clock
+from keras_gated.analysis.annotations import (
+    ROWS,
+    Annotation,
+    Axis,
+    TimeAxis,
+    UntrackedError,
+    is_timed,
+    only_time_axis,
+)
 from keras_gated.analysis.operation import Operation
 from keras_gated.analysis.shapes import as_axis
 from keras_gated.common.tensors import dimensions
 from serving.signature import Resize
 
-Rule = Callable[[Operation], Label]
+Rule = Callable[[Operation], Annotation]
 
 
-def follow(op: Operation) -> Label:
-    """Apply the rule of an operation of which some input is labelled."""
-    labels = [op.label(index) for index in range(len(op.inputs))]
-    if any(label.axes for label in labels):
+def follow(op: Operation) -> Annotation:
+    """Apply the rule of an operation of which some input is annotated."""
+    annotations = [op.annotation(index) for index in range(len(op.inputs))]
+    if any(annotation.axes for annotation in annotations):
         return RULES.get(op.kind, _unknown)(op)
-    sizes = [index for index, label in enumerate(labels) if label.sizes is not None]
+    sizes = [index for index, annotation in enumerate(annotations) if annotation.sizes is not None]
     is_of_data = op.kind in _FROM_SIZES and (op.kind not in ("Reshape", "StridedSlice") or 0 not in sizes)
     if is_of_data and any(is_timed(size) for index in sizes for size in op.sizes(index).flat):
         return RULES[op.kind](op)
-    return shapes.compute(op) if sizes else Label()
+    return shapes.compute(op) if sizes else Annotation()
 
 
 def _unknown(op: Operation) -> NoReturn:
-    raise UnfollowedError
+    raise UntrackedError
 
 
-def _clock(axis: Axis) -> Clock:
-    if (clock := only_clock(axis)) is None:
-        raise UnfollowedError
-    return clock
+def _time_axis(axis: Axis) -> TimeAxis:
+    if (time_axis := only_time_axis(axis)) is None:
+        raise UntrackedError
+    return time_axis
 
 
 # Operations that pair up the axes of their inputs.
 
 
 def _paired(sizes: Sequence[Any]) -> Axis:
-    """The axis in which some others meet, given as in `Label.sizes`."""
+    """The axis in which some others meet, given as in `Annotation.sizes`."""
     first, *others = [size for size in sizes if as_axis(size)] or [()]
     if is_timed(first) and any(size != 1 for size in sizes if not as_axis(size)):
-        raise UnfollowedError
+        raise UntrackedError
     for other in others:
         if [part == ROWS for part in first] != [part == ROWS for part in other]:
-            raise UnfollowedError
+            raise UntrackedError
         for a, b in zip(first, other, strict=True):
-            if isinstance(a, Clock):
+            if isinstance(a, TimeAxis):
                 a.merge(b)
     return first
 
@@ -63,86 +71,97 @@ def _broadcast(given: Sequence[Sequence[Any]]) -> list[Axis]:
     return [_paired([sizes[axis] for sizes in given if len(sizes) >= -axis]) for axis in range(-rank, 0)]
 
 
-def _elementwise(op: Operation) -> Label:
-    op.inputs = op.follower.aligned(op.inputs)
+def _elementwise(op: Operation) -> Annotation:
+    op.inputs = op.tracker.aligned(op.inputs)
     if op.kind in _SINGULAR and (ROWS,) in op.axes(index := _SINGULAR[op.kind]):
-        op.replace(index, steps.blanked(op.inputs[index], op.label(index), 1))
+        op.replace(index, steps.fill_padding(op.inputs[index], op.annotation(index), 1))
     for index in range(len(op.inputs)):
-        if op.label(index).sizes is not None and any(map(is_timed, op.sizes(index).flat)):
-            raise UnfollowedError
-    return Label(tuple(_broadcast([shapes.sizes_of(op, index) for index in range(len(op.inputs))])))
+        if op.annotation(index).sizes is not None and any(map(is_timed, op.sizes(index).flat)):
+            raise UntrackedError
+    return Annotation(tuple(_broadcast([shapes.sizes_of(op, index) for index in range(len(op.inputs))])))
 
 
-def _product(op: Operation, equation: str = "") -> Label:
+def _product(op: Operation, equation: str = "") -> Annotation:
     """A sum over steps gets zeros in the padding of one factor."""
     given, result = (equation or op.attributes["equation"].s.decode()).split("->")
     sizes = [shapes.sizes_of(op, index) for index in range(len(op.inputs))]
 
     def spelled(letters: str, rank: int) -> list[Hashable]:
         before, dots, after = letters.partition("...")
-        return [*before, *range(len(before + after) - rank, 0)[: rank * bool(dots)], *after]
+        elided = range(len(before + after) - rank, 0) if dots else ()
+        return [*before, *elided, *after]
 
-    names = [spelled(own, len(size)) for own, size in zip(given.split(","), sizes, strict=True)]
+    names = [spelled(subscripts, len(size)) for subscripts, size in zip(given.split(","), sizes, strict=True)]
     kept = spelled(
         result,
-        len(result.replace("...", "")) - min([0, *(n for own in names for n in own if isinstance(n, int))]),
+        len(result.replace("...", ""))
+        - min([0, *(n for subscripts in names for n in subscripts if isinstance(n, int))]),
     )
-    pairs = [pair for own, size in zip(names, sizes, strict=True) for pair in zip(own, size, strict=True)]
-    axes = {name: _paired([size for own, size in pairs if own == name]) for name, _ in pairs}
+    pairs = [
+        pair
+        for subscripts, size in zip(names, sizes, strict=True)
+        for pair in zip(subscripts, size, strict=True)
+    ]
+    axes = {name: _paired([size for subscripts, size in pairs if subscripts == name]) for name, _ in pairs}
     ahead = ""
     for name, axis in axes.items():
         if axis and name not in kept:
-            ahead = ahead or op.follower.combines(_clock(axis), "sums over the steps")
-            able = [i for i, own in enumerate(names) if name in own and (ROWS,) in op.axes(i)]
+            ahead = ahead or op.tracker.combines(_time_axis(axis), "sums over the steps")
+            able = [i for i, subscripts in enumerate(names) if name in subscripts and (ROWS,) in op.axes(i)]
             able = [i for i in able if op.axes(i)[names[i].index(name)]] or _unknown(op)
-            index = min(able, key=lambda i: len(dict(op.label(i).clocks())))
-            op.replace(index, steps.blanked(op.inputs[index], op.label(index), 0, [names[index].index(name)]))
-    return Label(tuple(axes[name] for name in kept), ahead=ahead)
+            index = min(able, key=lambda i: len(dict(op.annotation(i).time_axes())))
+            op.replace(
+                index,
+                steps.fill_padding(op.inputs[index], op.annotation(index), 0, [names[index].index(name)]),
+            )
+    return Annotation(tuple(axes[name] for name in kept), ahead=ahead)
 
 
-def _matmul(op: Operation) -> Label:
+def _matmul(op: Operation) -> Annotation:
     flags = ("transpose_a", "transpose_b") if op.kind == "MatMul" else ("adj_x", "adj_y")
-    a, b = (own[:: -1 if op.attributes[flag].b else 1] for own, flag in zip(("ab", "bc"), flags, strict=True))
+    a, b = (
+        pair[:: -1 if op.attributes[flag].b else 1] for pair, flag in zip(("ab", "bc"), flags, strict=True)
+    )
     return _product(op, f"...{a},...{b}->...ac")
 
 
-def _concatenate(op: Operation) -> Label:
+def _concatenate(op: Operation) -> Annotation:
     """Along time, only steps of a known number may come before a sequence."""
-    op.inputs[:-1] = op.follower.aligned(op.inputs[:-1])
+    op.inputs[:-1] = op.tracker.aligned(op.inputs[:-1])
     axis, sizes = op.numbers(-1), [shapes.sizes_of(op, index) for index in range(len(op.inputs) - 1)]
-    *before, last = [own.pop(axis) for own in sizes]
+    *before, last = [shape.pop(axis) for shape in sizes]
     axes, ahead = _broadcast(sizes), ""
     if any(map(as_axis, before)) or (as_axis(last) and None in before):
-        raise UnfollowedError
+        raise UntrackedError
     if as_axis(last) and before:
-        ahead = op.follower.combines(_clock(last), "puts steps before the sequence")
-        last = (_clock(last).resized(Resize(1, sum(before), 1)),)
+        ahead = op.tracker.combines(_time_axis(last), "puts steps before the sequence")
+        last = (_time_axis(last).resized(Resize(1, sum(before), 1)),)
     axes.insert(axis % (len(axes) + 1), as_axis(last))
-    return Label(tuple(axes), ahead=ahead)
+    return Annotation(tuple(axes), ahead=ahead)
 
 
-def _stack(op: Operation) -> Label:
+def _stack(op: Operation) -> Annotation:
     axes = list(_elementwise(op).axes)
     axes.insert(op.attributes["axis"].i % (len(axes) + 1), ())
-    return Label(tuple(axes))
+    return Annotation(tuple(axes))
 
 
 # Operations along some axes.
 
 
-def _reduce(op: Operation, fill: Callable[[tf.DType], Any]) -> Label:
+def _reduce(op: Operation, fill: Callable[[tf.DType], Any]) -> Annotation:
     """The padding gets the value that changes nothing. A mean over rows is the mean of each row's own."""
-    axes, label, x = op.axes(), op.label(), op.inputs[0]
+    axes, annotation, x = op.axes(), op.annotation(), op.inputs[0]
     chosen = {axis % len(axes) for axis in tf.nest.flatten(op.numbers(1))}
     rest = [() if index in chosen else axis for index, axis in enumerate(axes)]
     if any(ROWS in axes[index] for index in chosen) and any(map(is_timed, rest)):
-        raise UnfollowedError
+        raise UntrackedError
     ahead = ""
     for index in (index for index in chosen if is_timed(axes[index])):
-        ahead = op.follower.combines(clock := _clock(axes[index]), "pools over the whole sequence")
-        x = steps.blanked(x, label, fill(x.dtype), [index])
-        if op.kind == "Mean" and clock.lengths is not None:
-            share = tf.cast(tf.maximum(steps.row_lengths(label, clock), 1), tf.float32)
+        ahead = op.tracker.combines(time_axis := _time_axis(axes[index]), "pools over the whole sequence")
+        x = steps.fill_padding(x, annotation, fill(x.dtype), [index])
+        if op.kind == "Mean" and time_axis.lengths is not None:
+            share = tf.cast(tf.maximum(steps.row_lengths(annotation, time_axis), 1), tf.float32)
             x *= (
                 tf.cast(tf.cast(dimensions(x)[index], tf.float32) / share, x.dtype)
                 if x.dtype.is_floating
@@ -150,63 +169,70 @@ def _reduce(op: Operation, fill: Callable[[tf.DType], Any]) -> Label:
             )
     op.replace(0, x)
     keeps = "keep_dims" in op.attributes and op.attributes["keep_dims"].b
-    return Label(tuple(axis for index, axis in enumerate(rest) if keeps or index not in chosen), ahead=ahead)
+    return Annotation(
+        tuple(axis for index, axis in enumerate(rest) if keeps or index not in chosen), ahead=ahead
+    )
 
 
-def _softmax(op: Operation) -> Label:
+def _softmax(op: Operation) -> Annotation:
     if not op.axes()[-1]:
-        return op.label()
-    ahead = op.follower.combines(_clock(op.axes()[-1]), "takes a softmax over the steps")
-    op.replace(0, steps.blanked(op.inputs[0], op.label(), op.inputs[0].dtype.min, [len(op.axes()) - 1]))
-    return Label(op.label().axes, ahead=ahead)
+        return op.annotation()
+    ahead = op.tracker.combines(_time_axis(op.axes()[-1]), "takes a softmax over the steps")
+    op.replace(
+        0, steps.fill_padding(op.inputs[0], op.annotation(), op.inputs[0].dtype.min, [len(op.axes()) - 1])
+    )
+    return Annotation(op.annotation().axes, ahead=ahead)
 
 
-def _cumulative(op: Operation) -> Label:
+def _cumulative(op: Operation) -> Annotation:
     index = op.numbers(1) % len(op.axes())
     if not op.axes()[index]:
-        return op.label()
+        return op.annotation()
     if op.attributes["reverse"].b:
-        op.replace(0, steps.blanked(op.inputs[0], op.label(), int(op.kind == "Cumprod"), [index]))
-    return Label(op.label().axes, ahead=op.follower.combines(_clock(op.axes()[index]), "counts the steps"))
+        op.replace(0, steps.fill_padding(op.inputs[0], op.annotation(), int(op.kind == "Cumprod"), [index]))
+    return Annotation(
+        op.annotation().axes, ahead=op.tracker.combines(_time_axis(op.axes()[index]), "counts the steps")
+    )
 
 
-def _band(op: Operation) -> Label:
-    reasons = [op.follower.combines(_clock(axis), "counts the steps") for axis in op.axes()[-2:] if axis]
-    return Label(op.label().axes, ahead=max(reasons, default=""))
+def _band(op: Operation) -> Annotation:
+    reasons = [op.tracker.combines(_time_axis(axis), "counts the steps") for axis in op.axes()[-2:] if axis]
+    return Annotation(op.annotation().axes, ahead=max(reasons, default=""))
 
 
-def _reverse(op: Operation) -> Label:
+def _reverse(op: Operation) -> Annotation:
     ahead = ""
     for index in (index % len(op.axes()) for index in op.numbers(1) if op.axes()[index]):
-        ahead = op.follower.combines(_clock(op.axes()[index]), "reads the sequence backwards")
-        op.replace(0, steps.flush_right(op.inputs[0], op.label(), index))
-    return Label(op.label().axes, ahead=ahead)
+        ahead = op.tracker.combines(_time_axis(op.axes()[index]), "reads the sequence backwards")
+        op.replace(0, steps.flush_right(op.inputs[0], op.annotation(), index))
+    return Annotation(op.annotation().axes, ahead=ahead)
 
 
-def _split(op: Operation) -> Label:
+def _split(op: Operation) -> Annotation:
     data, chosen = {"Split": (1, 0), "SplitV": (0, 2), "Unpack": (0, None)}[op.kind]
     axes, index = op.axes(data), op.attributes["axis"].i if chosen is None else op.numbers(chosen)
     if axes[index]:
-        raise UnfollowedError
+        raise UntrackedError
     if chosen is None:
         del axes[index]
-    return Label(tuple(axes))
+    return Annotation(tuple(axes))
 
 
-def _pad(op: Operation) -> Label:
+def _pad(op: Operation) -> Annotation:
     axes, ahead = op.axes(), ""
     for index, widths in enumerate(op.numbers(1)):
         if axes[index] and any(widths):
-            ahead = op.follower.combines(clock := _clock(axes[index]), "pads the sequence")
-            op.replace(0, steps.blanked(op.inputs[0], op.label(), [*op.inputs[2:], 0][0], [index]))
-            axes[index] = (clock.resized(Resize(1, sum(widths), 1)),)
-    return Label(tuple(axes), ahead=ahead)
+            ahead = op.tracker.combines(time_axis := _time_axis(axes[index]), "pads the sequence")
+            op.replace(0, steps.fill_padding(op.inputs[0], op.annotation(), [*op.inputs[2:], 0][0], [index]))
+            axes[index] = (time_axis.resized(Resize(1, sum(widths), 1)),)
+    return Annotation(tuple(axes), ahead=ahead)
 
 
-def _slice(op: Operation) -> Label:
+def _slice(op: Operation) -> Annotation:
     """Steps that are counted from the end are taken once the rows are flush right."""
     old, items = op.axes(), op.subscripts()
-    items += [...] * (... not in items)
+    if ... not in items:
+        items.append(...)
     at = items.index(...)
     items[at : at + 1] = [slice(None, None, 1)] * (len(old) + 1 - sum(item is not None for item in items))
     axes: list[Axis] = []
@@ -220,101 +246,102 @@ def _slice(op: Operation) -> Label:
             index
         ]:  # of a table with a row for each position, as many may be taken as there are steps
             if is_timed(start) or (is_timed(stop) and (start not in (None, 0) or step != 1)):
-                raise UnfollowedError
+                raise UntrackedError
             ahead = ahead or (
-                op.follower.combines(_clock(as_axis(stop)), "counts the steps") if is_timed(stop) else ""
+                op.tracker.combines(_time_axis(as_axis(stop)), "counts the steps") if is_timed(stop) else ""
             )
-            axes += [as_axis(stop)] * isinstance(item, slice)
+            if isinstance(item, slice):
+                axes.append(as_axis(stop))
         elif not all(isinstance(number, int | None) for number in (start, stop, step)):
-            raise UnfollowedError
+            raise UntrackedError
         else:
-            clock, start = _clock(old[index]), start or 0
+            time_axis, start = _time_axis(old[index]), start or 0
             if start < 0 or step < 0:
-                op.replace(0, steps.flush_right(op.inputs[0], op.label(), index))
-            if start == -1 and stop is None and step == 1 and not clock.is_whole:
+                op.replace(0, steps.flush_right(op.inputs[0], op.annotation(), index))
+            if start == -1 and stop is None and step == 1 and not time_axis.is_whole:
                 is_summary, reason = True, ""
-                if op.follower.carry:
-                    op.follower.carry.forbid_delays(f"{op.follower.place} takes a chunk's last step")
+                if op.tracker.carry:
+                    op.tracker.carry.forbid_delays(f"{op.tracker.place} takes a chunk's last step")
             else:
-                reason = op.follower.combines(clock, "cuts the sequence")
+                reason = op.tracker.combines(time_axis, "cuts the sequence")
             ahead = ahead or reason
-            axes += [_cut(clock, start, stop, step)] if isinstance(item, slice) else []
-    return Label(tuple(axes), is_summary=is_summary, ahead=ahead)
+            axes += [_cut(time_axis, start, stop, step)] if isinstance(item, slice) else []
+    return Annotation(tuple(axes), is_summary=is_summary, ahead=ahead)
 
 
-def _cut(clock: Clock, start: int, stop: int | None, step: int) -> Axis:
+def _cut(time_axis: TimeAxis, start: int, stop: int | None, step: int) -> Axis:
     if (start, stop, step) in ((-1, None, 1), (0, 1, 1)):
         return ()
     if (start, stop, step) == (0, None, -1):
-        return (clock,)
+        return (time_axis,)
     if start < 0 or step < 0 or (stop is not None and stop >= 0):
-        raise UnfollowedError
-    return (clock.resized(Resize(1, (stop or 0) - start + step - 1, step)),)
+        raise UntrackedError
+    return (time_axis.resized(Resize(1, (stop or 0) - start + step - 1, step)),)
 
 
-def _gather(op: Operation) -> Label:
+def _gather(op: Operation) -> Annotation:
     """A table is read at 0 for the padding, whose indices could be any."""
     index, shared = op.numbers(2) if op.kind == "GatherV2" else 0, op.attributes["batch_dims"].i
-    if op.label(1).axes:
-        if op.label().axes or shared:
-            raise UnfollowedError
+    if op.annotation(1).axes:
+        if op.annotation().axes or shared:
+            raise UntrackedError
         if (ROWS,) in op.axes(1):
-            op.replace(1, steps.blanked(op.inputs[1], op.label(1)))
+            op.replace(1, steps.fill_padding(op.inputs[1], op.annotation(1)))
         before = index % op.inputs[0].shape.rank if index else 0
-        return Label((*[()] * before, *op.axes(1), *[()] * (len(op.shape) - len(op.axes(1)) - before)))
+        return Annotation((*[()] * before, *op.axes(1), *[()] * (len(op.shape) - len(op.axes(1)) - before)))
     axes = op.axes()
     index %= len(axes)
-    if op.label(1).sizes is not None or any(map(is_timed, axes[:shared])):
-        raise UnfollowedError
-    ahead = op.follower.combines(_clock(axes[index]), "picks steps") if axes[index] else ""
-    return Label((*axes[:index], *op.axes(1)[shared:], *axes[index + 1 :]), ahead=ahead)
+    if op.annotation(1).sizes is not None or any(map(is_timed, axes[:shared])):
+        raise UntrackedError
+    ahead = op.tracker.combines(_time_axis(axes[index]), "picks steps") if axes[index] else ""
+    return Annotation((*axes[:index], *op.axes(1)[shared:], *axes[index + 1 :]), ahead=ahead)
 
 
 # Operations that move or make axes.
 
 
-def _reshape(op: Operation) -> Label:
+def _reshape(op: Operation) -> Annotation:
     after = [
         size if as_axis(size) or size == -1 else known
         for size, known in zip(op.sizes(1), op.shape, strict=True)
     ]
-    return Label(tuple(shapes.reshaped(shapes.sizes_of(op), after)))
+    return Annotation(tuple(shapes.reshaped(shapes.sizes_of(op), after)))
 
 
-def _expand(op: Operation) -> Label:
+def _expand(op: Operation) -> Annotation:
     axes, index = op.axes(), op.attributes["axis"].i if op.kind == "OneHot" else op.numbers(1)
     axes.insert(tf.nest.flatten(index)[0] % (len(axes) + 1), ())
-    return Label(tuple(axes))
+    return Annotation(tuple(axes))
 
 
-def _squeeze(op: Operation) -> Label:
+def _squeeze(op: Operation) -> Annotation:
     chosen = {index % len(op.axes()) for index in op.attributes["squeeze_dims"].list.i}
     if not chosen or any(op.axes()[index] for index in chosen):
-        raise UnfollowedError
-    return Label(tuple(axis for index, axis in enumerate(op.axes()) if index not in chosen))
+        raise UntrackedError
+    return Annotation(tuple(axis for index, axis in enumerate(op.axes()) if index not in chosen))
 
 
-def _tile(op: Operation) -> Label:
+def _tile(op: Operation) -> Annotation:
     pairs = list(zip(shapes.sizes_of(op), op.sizes(1), strict=True))
     if any(1 not in pair and any(map(as_axis, pair)) for pair in pairs):
-        raise UnfollowedError
-    return Label(tuple(as_axis(size) or as_axis(times) for size, times in pairs))
+        raise UntrackedError
+    return Annotation(tuple(as_axis(size) or as_axis(times) for size, times in pairs))
 
 
-def _range(op: Operation) -> Label:
+def _range(op: Operation) -> Annotation:
     if (op.numbers(0), op.numbers(2)) != (0, 1):
-        raise UnfollowedError
+        raise UntrackedError
     axis = op.sizes(1).item()
-    return Label((axis,), ahead=op.follower.combines(_clock(axis), "counts the steps"))
+    return Annotation((axis,), ahead=op.tracker.combines(_time_axis(axis), "counts the steps"))
 
 
-def _filled(op: Operation) -> Label:
+def _filled(op: Operation) -> Annotation:
     if any(
-        op.label(index).sizes is not None and any(map(is_timed, op.sizes(index).flat))
+        op.annotation(index).sizes is not None and any(map(is_timed, op.sizes(index).flat))
         for index in range(1, len(op.inputs))
     ):
-        raise UnfollowedError
-    return Label(tuple(map(as_axis, op.sizes(0))))
+        raise UntrackedError
+    return Annotation(tuple(map(as_axis, op.sizes(0))))
 
 
 _FILLED = """Fill RandomUniform RandomStandardNormal StatelessRandomUniformV2 StatelessRandomNormalV2
@@ -343,7 +370,7 @@ RULES: dict[str, Rule] = {
     ),
     **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
     **dict.fromkeys(("Cumsum", "Cumprod"), _cumulative),
-    **dict.fromkeys(("RFFT", "IRFFT"), lambda op: _unknown(op) if op.axes()[-1] else op.label()),
+    **dict.fromkeys(("RFFT", "IRFFT"), lambda op: _unknown(op) if op.axes()[-1] else op.annotation()),
     "MatrixBandPart": _band,
     "ReverseV2": _reverse,
     "StridedSlice": _slice,
@@ -355,11 +382,11 @@ RULES: dict[str, Rule] = {
     "Reshape": _reshape,
     **dict.fromkeys(("ExpandDims", "OneHot"), _expand),
     "Squeeze": _squeeze,
-    "Transpose": lambda op: Label(tuple(op.axes()[index] for index in op.numbers(1))),
+    "Transpose": lambda op: Annotation(tuple(op.axes()[index] for index in op.numbers(1))),
     "Tile": _tile,
-    "BroadcastTo": lambda op: Label(tuple(_broadcast([shapes.sizes_of(op), list(op.sizes(1))]))),
+    "BroadcastTo": lambda op: Annotation(tuple(_broadcast([shapes.sizes_of(op), list(op.sizes(1))]))),
     **dict.fromkeys(_FILLED, _filled),
     "Range": _range,
-    "Shape": lambda op: Label(sizes=shapes.as_array(shapes.sizes_of(op))),
-    "Rank": lambda op: Label(),
+    "Shape": lambda op: Annotation(sizes=shapes.as_array(shapes.sizes_of(op))),
+    "Rank": lambda op: Annotation(),
 }

@@ -13,11 +13,11 @@ import keras
 import tensorflow as tf
 
 from keras_gated.analysis import rules, spectra, steps
+from keras_gated.analysis.annotations import Annotation, TimeAxis, UntrackedError
 from keras_gated.analysis.carry import Carry
-from keras_gated.analysis.follower import Follower
-from keras_gated.analysis.labels import Clock, Label, UnfollowedError
 from keras_gated.analysis.result import Lowering
 from keras_gated.analysis.stand_ins import Changes, routed, standing_in
+from keras_gated.analysis.tracker import AxisTracker
 from keras_gated.compat import private
 from keras_gated.layers.rnn import RNN, mask_of, step_mask
 from keras_gated.layers.time_distributed import WRAPPERS, each_step
@@ -36,9 +36,9 @@ class PaddedCall:
     Attributes:
         unsafe: Why padding could still change a result. Empty if it cannot.
         looks_ahead: Why the model cannot run chunk by chunk. Empty if no reason was found.
-        recurrent, initial: The clocks that reached a recurrent layer as its sequence, or as its state.
+        recurrent, initial: The time axes that reached a recurrent layer as its sequence, or as its state.
         results: Each layer that was followed, and what it returned, innermost first.
-        texts: The clock of each `TextVectorization` whose number of tokens is free.
+        texts: The time axis of each `TextVectorization` whose number of tokens is free.
         vocabularies: The number of tokens that each tensor of ids may hold.
         context, lowerings, is_random: For an exporter to note the results that no chunk changes, by name; how
             each recurrent layer runs; and whether the model draws random numbers.
@@ -48,12 +48,12 @@ class PaddedCall:
 
     def __init__(self, model: keras.Model, carry: Carry | None = None, *changes: Changes) -> None:
         self.model, self.carry, self.changes = model, carry, changes
-        self.labels = Follower(carry)
+        self.tracker = AxisTracker(carry)
         self.unsafe = self.looks_ahead = ""
-        self.recurrent: list[Clock] = []
-        self.initial: list[Clock] = []
+        self.recurrent: list[TimeAxis] = []
+        self.initial: list[TimeAxis] = []
         self.results: list[tuple[keras.Layer, Any]] = []
-        self.texts: list[Clock] = []
+        self.texts: list[TimeAxis] = []
         self.vocabularies: dict[object, int] = {}
         self.context: dict[str, tf.Tensor] = {}
         self.lowerings: dict[Lowering, None] = {}
@@ -61,33 +61,35 @@ class PaddedCall:
         self._streamed: dict[tf.Operation, bool] = {}
         self._lost_masks: dict[object, tf.Tensor | None] = {}
 
-    def __call__(self, inputs: Any, clocks: Sequence[Clock | None], training: bool) -> Any:
-        """Call the model. `clocks` has an entry for each flat input: None unless its axis 1 is time."""
-        for tensor, clock in zip(keras.tree.flatten(inputs), clocks, strict=True):
-            if clock:
-                self.labels[tensor] = Label.of_sequence(clock, tensor.shape.rank)
-                self._streamed[tensor.op] = not clock.is_whole
+    def __call__(self, inputs: Any, time_axes: Sequence[TimeAxis | None], training: bool) -> Any:
+        """Call the model. `time_axes` has an entry for each flat input: None unless its axis 1 is time."""
+        for tensor, time_axis in zip(keras.tree.flatten(inputs), time_axes, strict=True):
+            if time_axis:
+                self.tracker[tensor] = Annotation.of_sequence(time_axis, tensor.shape.rank)
+                self._streamed[tensor.op] = not time_axis.is_whole
         with (
             standing_in(self.model, *self.changes, routed(self._handle)) as model,
-            self.labels.following(),
-            spectra.followed_by(self.labels),
+            self.tracker.tracking(),
+            spectra.tracked_by(self.tracker),
         ):
             inputs = self.arrange(inputs)
             outputs = model(inputs, **{"training": training} if private.takes_training(model) else {})
-        found = [self.labels[y] for y in keras.tree.flatten(outputs)]
-        reasons = [*(label.ahead for label in found), self.carry.obstacle if self.carry else ""]
+        found = [self.tracker[y] for y in keras.tree.flatten(outputs)]
+        reasons = [*(annotation.ahead for annotation in found), self.carry.obstacle if self.carry else ""]
         self.looks_ahead = next(filter(None, reasons), "")
-        added = [self.labels[loss] for _, loss in private.added_losses(self.model)] * training
-        reasons = [label.unsafe for label in (*found, *added, *self.labels.assigned)]
+        added = [self.tracker[loss] for _, loss in private.added_losses(self.model)] if training else []
+        reasons = [annotation.unsafe for annotation in (*found, *added, *self.tracker.assigned)]
         reasons += [
-            "an output has steps on another axis than 1" for own in found if own.axes and not own.clock
+            "an output has steps on another axis than 1"
+            for annotation in found
+            if annotation.axes and not annotation.time_axis
         ]
         self.unsafe = next(filter(None, reasons), "")
         return outputs
 
-    def clock_of(self, tensor: Any) -> Clock | None:
-        """The clock whose steps are the tensor's axis 1."""
-        return self.labels[tensor].clock
+    def time_axis_of(self, tensor: Any) -> TimeAxis | None:
+        """The time axis whose steps are the tensor's axis 1."""
+        return self.tracker[tensor].time_axis
 
     def is_streamed(self, tensor: tf.Tensor) -> bool:
         """Whether a tensor depends on an input that comes chunk by chunk, if only on its shape."""
@@ -105,71 +107,73 @@ class PaddedCall:
         return self._lost_masks.get(output.ref(), private.get_keras_mask(output))
 
     def _handle(self, layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        labels = self.labels
+        tracker = self.tracker
         if "in_order" in kwargs:  # half of a `Bidirectional`, which was handled as a whole
             return call(*args, **kwargs)
-        outer, labels.place = labels.place, describe(layer)
+        outer, tracker.place = tracker.place, describe(layer)
         try:
             if isinstance(layer, RECURRENT):
                 result = self._recurrent(layer, call, inspect.signature(call).bind(*args, **kwargs).arguments)
             else:
                 result = self._other(layer, call, args, kwargs)
         finally:
-            labels.place = outer
+            tracker.place = outer
         if type(layer) is keras.layers.TimeDistributed:
             self._lost_masks[result.ref()] = kwargs.get("mask")
-        if labels.is_on:
+        if tracker.is_on:
             self.results.append((layer, result := self.finish(layer, result)))
         return result
 
     def _other(self, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        labels, run = self.labels, functools.partial(self.run_other, layer, call)
-        has_steps = len(args) == 1 and labels.is_on and labels[args[0]].axes
+        tracker, run = self.tracker, functools.partial(self.run_other, layer, call)
+        has_steps = len(args) == 1 and tracker.is_on and tracker[args[0]].axes
         is_split = type(layer) is keras.layers.TextVectorization and not (
             has_steps and args[0].shape.rank > 2
         )
-        if is_split and self.counts_tokens and labels.is_on:
-            with labels.paused():
+        if is_split and self.counts_tokens and tracker.is_on:
+            with tracker.paused():
                 ids = run(*args, **kwargs)
                 if isinstance(ids, tf.Tensor) and ids.shape[1:].as_list() == [None]:
-                    self.texts.append(clock := Clock(steps.count_tokens(ids)))
-                    labels[ids] = Label.of_sequence(clock, 2)
+                    self.texts.append(time_axis := TimeAxis(steps.count_tokens(ids)))
+                    tracker[ids] = Annotation.of_sequence(time_axis, 2)
             return ids
         rule = has_steps and not is_split and rules.rule_for(layer, kwargs)
         if not rule:
             return run(*args, **kwargs)
         try:
-            with labels.paused():
-                result = rule(rules.Called(labels, layer, run, args[0], kwargs))
-        except UnfollowedError:
+            with tracker.paused():
+                result = rule(rules.Called(tracker, layer, run, args[0], kwargs))
+        except UntrackedError:
             return run(*args, **kwargs)
         # Rules leave a layer's activation out, as it may be any function.
         activation = type(layer) in rules.RULES and getattr(layer, "activation", None)
         return activation(result) if activation else result
 
     def _recurrent(self, layer: Any, call: Callable[..., Any], given: dict[str, Any]) -> Any:
-        labels, x, training = self.labels, given["sequences"], bool(given.get("training"))
-        state, mask, is_on = given.get("initial_state"), given.get("mask"), labels.is_on
+        tracker, x, training = self.tracker, given["sequences"], bool(given.get("training"))
+        state, mask, is_on = given.get("initial_state"), given.get("mask"), tracker.is_on
         mask = mask_of(layer, x, state, mask) if hasattr(layer, "stock_masking") else step_mask(mask)
         if not is_on:
             return self.run_recurrent(layer, call, x, state, mask, None, training, None)
 
-        clock, states = labels[x].clock, keras.tree.flatten(state)
-        if clock and (other := self.clock_of(mask)):  # a mask that is an input of its own
-            clock.merge(other)
-        self.recurrent += [clock] if clock else []
-        self.initial += [own for s in states for _, own in labels[s].clocks()]
-        is_carried = not clock.is_whole if clock else bool(labels[x].unsafe) and self.is_streamed(x)
+        time_axis, states = tracker[x].time_axis, keras.tree.flatten(state)
+        if time_axis and (other := self.time_axis_of(mask)):  # a mask that is an input of its own
+            time_axis.merge(other)
+        self.recurrent += [time_axis] if time_axis else []
+        self.initial += [time_axis for s in states for _, time_axis in tracker[s].time_axes()]
+        is_carried = not time_axis.is_whole if time_axis else bool(tracker[x].unsafe) and self.is_streamed(x)
         backwards, ahead = getattr(layer, "forward_layer", layer).go_backwards, ""
         if is_carried and (backwards or isinstance(layer, keras.layers.Bidirectional)):
-            ahead = f"{labels.place} reads the sequence backwards"
+            ahead = f"{tracker.place} reads the sequence backwards"
         elif is_carried and any(
-            labels[s].is_summary or (labels[s].unsafe and self.is_streamed(s)) for s in states
+            tracker[s].is_summary or (tracker[s].unsafe and self.is_streamed(s)) for s in states
         ):
-            ahead = f"{labels.place} starts from a summary of the whole sequence"
-        carry, lengths = self.carry if is_carried and not ahead else None, clock and clock.lengths
-        sequences = layer.return_sequences * (2 if getattr(layer, "merge_mode", "") is None else 1)
-        with labels.paused():
+            ahead = f"{tracker.place} starts from a summary of the whole sequence"
+        carry, lengths = self.carry if is_carried and not ahead else None, time_axis and time_axis.lengths
+        sequences = 0  # how many of its results have steps
+        if layer.return_sequences:
+            sequences = 2 if getattr(layer, "merge_mode", "") is None else 1
+        with tracker.paused():
             result = self.run_recurrent(layer, call, x, state, mask, lengths, training, carry)
             flat = keras.tree.flatten(result)
             if backwards and lengths is not None:  # the padding was processed first
@@ -178,16 +182,18 @@ class PaddedCall:
                 flat[:sequences] = [steps.take_steps(y, source) for y in flat[:sequences]]
 
         last_is_blanked = getattr(layer, "zero_output_for_mask", False) and not sequences
-        is_odd = any(labels[s].axes for s in states) or (labels[x].axes and (not clock or last_is_blanked))
+        is_odd = any(tracker[s].axes for s in states) or (
+            tracker[x].axes and (not time_axis or last_is_blanked)
+        )
         for index, y in enumerate(flat):
             if is_odd:
                 is_summary = is_carried and index >= sequences
-                label = Label(is_summary=is_summary, ahead=ahead, unsafe=labels.unsafe().unsafe)
-            elif clock and index < sequences:
-                label = Label.of_sequence(clock, y.shape.rank, ahead=ahead)
+                annotation = Annotation(is_summary=is_summary, ahead=ahead, unsafe=tracker.unsafe().unsafe)
+            elif time_axis and index < sequences:
+                annotation = Annotation.of_sequence(time_axis, y.shape.rank, ahead=ahead)
             else:
-                label = Label(is_summary=bool(clock) and is_carried, ahead=ahead)
-            labels.derive(y, label, [x, mask, *states])
+                annotation = Annotation(is_summary=bool(time_axis) and is_carried, ahead=ahead)
+            tracker.derive(y, annotation, [x, mask, *states])
         return keras.tree.pack_sequence_as(result, flat)
 
     # An exporter overrides these.

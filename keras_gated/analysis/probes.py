@@ -40,11 +40,11 @@ def input_specs(model: keras.Model, example: Any = None) -> Any:
         )
     if example is not None:
         given = keras.tree.map_structure(lambda x: spec(x if _is_spec(x) else np.asarray(x)), _whole(example))
-        flat, own = keras.tree.flatten(given), keras.tree.flatten(private.declared_inputs(model))
+        flat, declared = keras.tree.flatten(given), keras.tree.flatten(private.declared_inputs(model))
         is_data = not any(map(_is_spec, keras.tree.flatten(example)))
-        if is_data and [x.shape.rank for x in flat] == [len(x.shape) for x in own]:
+        if is_data and [x.shape.rank for x in flat] == [len(x.shape) for x in declared]:
             return keras.tree.pack_sequence_as(
-                given, list(map(spec, own))
+                given, list(map(spec, declared))
             )  # the model knows which axes are free
         return given
     if declared := private.declared_inputs(model):
@@ -132,10 +132,10 @@ def _keys(model: keras.Model, kind: type, unknown: list[Any]) -> list[Any]:
     lookups: list[Any] = [layer for layer in private.all_layers(model) if isinstance(layer, kind)]
     lookups = [layer for layer in lookups if not layer.invert]
     known = [layer.get_vocabulary(include_special_tokens=False) for layer in lookups]
-    closed = [set(own) for own, layer in zip(known, lookups, strict=True) if not layer.num_oov_indices]
+    closed = [set(words) for words, layer in zip(known, lookups, strict=True) if not layer.num_oov_indices]
     if closed:
         return sorted(set.intersection(*closed))
-    return [key for own in known for key in [*own[:20], *own[-5:], *unknown]]
+    return [key for words in known for key in [*words[:20], *words[-5:], *unknown]]
 
 
 def _make_text(

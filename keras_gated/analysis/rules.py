@@ -3,7 +3,7 @@
 | Layer | Its lengths | Padding is kept out by | A stream carries |
 |---|---|---|---|
 | Recurrent | The same | A mask | Its states |
-| Convolution, pooling | By its window | Blanks and a shift (`windows.py`) | The unfinished windows |
+| Convolution, pooling | By its window | Zeros and a shift (`windows.py`) | The unfinished windows |
 | STFTSpectrogram | By its window | As a convolution | The unfinished windows |
 | MelSpectrogram | By its stride | Its STFT (`spectra.py`), and each row's own peak | The unfinished frames |
 | StringLookup, IntegerLookup | The same | A known value | Nothing |
@@ -15,7 +15,7 @@
 | TimeDistributed | The same | Leaving it out, in training | Nothing |
 | One that takes `lengths` | The same, or none | Itself | It cannot stream |
 
-A rule returns the layer's result, labelled, or raises UnfollowedError before it has called the layer.
+A rule returns the layer's result, annotated, or raises UntrackedError before it has called the layer.
 """
 
 import functools
@@ -31,9 +31,9 @@ import tensorflow as tf
 from keras import layers
 
 from keras_gated.analysis import steps
-from keras_gated.analysis.follower import Follower
-from keras_gated.analysis.labels import ROWS, SAME, Clock, Label, UnfollowedError
+from keras_gated.analysis.annotations import ROWS, SAME, Annotation, TimeAxis, UntrackedError
 from keras_gated.analysis.overlaps import Overlap
+from keras_gated.analysis.tracker import AxisTracker
 from keras_gated.analysis.windows import Apply, Window
 from keras_gated.common.tensors import dimensions
 from keras_gated.layers.time_distributed import WRAPPERS, each_step
@@ -44,35 +44,35 @@ from serving.signature import Resize
 class Called:
     """A call of a layer's stand-in, whose attributes may be changed. `run` calls it on another input."""
 
-    follower: Follower
+    tracker: AxisTracker
     layer: Any
     run: Callable[..., Any]
     x: tf.Tensor
     options: dict[str, Any]
 
     @property
-    def label(self) -> Label:
-        return self.follower[self.x]
+    def annotation(self) -> Annotation:
+        return self.tracker[self.x]
 
     @property
-    def clock(self) -> Clock:
+    def time_axis(self) -> TimeAxis:
         """That of an input of (batch, steps, ...)."""
-        if self.label.clock is None:
-            raise UnfollowedError
-        return self.label.clock
+        if self.annotation.time_axis is None:
+            raise UntrackedError
+        return self.annotation.time_axis
 
-    def spatial(self) -> tuple[int, int, Clock]:
-        """The input's one time axis: its place among all axes and among the spatial ones, and its clock."""
-        axis, clock = next(self.label.clocks(), (0, None))
+    def spatial(self) -> tuple[int, int, TimeAxis]:
+        """The input's one time axis: its place among all axes and among the spatial ones, and itself."""
+        axis, time_axis = next(self.annotation.time_axes(), (0, None))
         first = 2 if getattr(self.layer, "data_format", "") == "channels_first" else 1
-        is_alone = self.label.axes[0] == (ROWS,) and sum(map(bool, self.label.axes)) == 2
-        if clock is None or not is_alone or not 0 <= axis - first < self.x.shape.rank - 2:
-            raise UnfollowedError
-        return axis, axis - first, clock
+        is_alone = self.annotation.axes[0] == (ROWS,) and sum(map(bool, self.annotation.axes)) == 2
+        if time_axis is None or not is_alone or not 0 <= axis - first < self.x.shape.rank - 2:
+            raise UntrackedError
+        return axis, axis - first, time_axis
 
-    def result(self, y: tf.Tensor, axis: int, clock: Clock, ahead: str = "") -> tf.Tensor:
-        axes = ((ROWS,), *((clock,) if index == axis else () for index in range(1, y.shape.rank)))
-        self.follower.derive(y, Label(axes, ahead=ahead), [self.x])
+    def result(self, y: tf.Tensor, axis: int, time_axis: TimeAxis, ahead: str = "") -> tf.Tensor:
+        axes = ((ROWS,), *((time_axis,) if index == axis else () for index in range(1, y.shape.rank)))
+        self.tracker.derive(y, Annotation(axes, ahead=ahead), [self.x])
         return y
 
     def run_with(self, x: tf.Tensor, **attributes: Any) -> tf.Tensor:
@@ -88,8 +88,8 @@ def _slide(
     call: Called, window: Window, lead: int | None, trail: int, resize: Resize, **unpadded: Any
 ) -> tf.Tensor:
     """`unpadded` has the attributes with which the layer slides its window and no more."""
-    (axis, _, clock), follower = call.spatial(), call.follower
-    carry, ahead = None if clock.is_whole else follower.carry, ""
+    (axis, _, time_axis), tracker = call.spatial(), call.tracker
+    carry, ahead = None if time_axis.is_whole else tracker.carry, ""
     linear = {"activation": None} if hasattr(call.layer, "activation") else {}
     is_stepwise = window.extent == window.stride == 1 and not lead and not trail
     if lead is None:
@@ -100,12 +100,13 @@ def _slide(
         ahead = 'reads later steps or changes their number (padding="causal" with no stride would not)'
     if carry and lead is not None and not ahead and not is_stepwise:
         apply = functools.partial(call.run_with, **linear, **unpadded)
-        y, made = window.on_chunk(apply, call.x, clock, carry, call.layer.name, (lead, trail), resize)
+        y, made = window.on_chunk(apply, call.x, time_axis, carry, call.layer.name, (lead, trail), resize)
     else:
-        y = window.on_rows(functools.partial(call.run_with, **linear), call.x, call.label, axis)
-        made = clock.resized(resize)
-    follower.shortened += [made] * (window.padding == "valid" and type(call.layer) not in _EDGES)
-    return call.result(y, axis, made, ahead and follower.combines(clock, ahead))
+        y = window.on_rows(functools.partial(call.run_with, **linear), call.x, call.annotation, axis)
+        made = time_axis.resized(resize)
+    if window.padding == "valid" and type(call.layer) not in _EDGES:
+        tracker.shortened.append(made)
+    return call.result(y, axis, made, ahead and tracker.combines(time_axis, ahead))
 
 
 def _convolution(call: Called, pooling: str = "") -> tf.Tensor:
@@ -151,40 +152,40 @@ def mel_spectrogram(layer: Any, run: Callable[..., Any], x: tf.Tensor) -> tf.Ten
 
 
 def _mel_spectrogram(call: Called) -> tf.Tensor:
-    with call.follower.paused(False):
+    with call.tracker.paused(is_paused=False):
         return mel_spectrogram(call.layer, call.run, call.x)
 
 
 def _lookup(call: Called) -> tf.Tensor:
     """The padding gets each row's first value, as a lookup may refuse any that it does not know."""
-    clock, x = call.clock, call.x
+    time_axis, x = call.time_axis, call.x
     if x.shape.rank == 2 and call.layer.output_mode not in ("int", "one_hot"):
-        raise UnfollowedError
-    if (valid := steps.valid(x, call.label)) is not None and not call.layer.num_oov_indices:
+        raise UntrackedError
+    if (valid := steps.valid(x, call.annotation)) is not None and not call.layer.num_oov_indices:
         x = tf.where(valid, x, x[:, :1])
-    return call.result(call.run(x, **call.options), 1, clock)
+    return call.result(call.run(x, **call.options), 1, time_axis)
 
 
 def _text_of_each_step(call: Called) -> tf.Tensor:
     """Each step has a string of its own, such as a word that is cut into characters."""
-    clock = call.clock
+    time_axis = call.time_axis
     if call.layer.get_config()["ragged"]:
-        raise UnfollowedError
-    return call.result(call.run(call.x, **call.options), 1, clock)
+        raise UntrackedError
+    return call.result(call.run(call.x, **call.options), 1, time_axis)
 
 
 def _resized(call: Called) -> tf.Tensor:
     """A layer whose length is a multiple of its input's, plus a constant. Its own shapes tell which."""
-    (axis, _, clock), layer = call.spatial(), call.layer
+    (axis, _, time_axis), layer = call.spatial(), call.layer
     if getattr(layer, "interpolation", "nearest") != "nearest":
-        raise UnfollowedError
+        raise UntrackedError
     shape = call.x.shape.as_list()
     one, other = (
         layer.compute_output_shape((*shape[:axis], n, *shape[axis + 1 :]))[axis] for n in (2**20, 2**20 + 1)
     )
     resize = Resize(other - one, one - (other - one) * 2**20, 1)
     is_local = type(layer) in _UPSAMPLING or (resize == SAME and type(layer) not in _TRANSPOSED)
-    carry = None if clock.is_whole else call.follower.carry
+    carry = None if time_axis.is_whole else call.tracker.carry
     if carry and carry.can_delay and not is_local and type(layer) in _EDGES and axis == 1:
         name = "padding" if type(layer) is layers.ZeroPadding1D else "cropping"
         lead, trail = getattr(layer, name)
@@ -197,11 +198,11 @@ def _resized(call: Called) -> tf.Tensor:
         extent = (layer.kernel_size[0] - 1) * layer.dilation_rate[0] + 1
         lead = max(extent - resize.scale - resize.offset, 0) // 2 if layer.padding == "same" else 0
         overlap = Overlap(extent, resize.scale, lead, resize.offset)
-        y, made = overlap.on_chunk(apply, call.x, clock, carry, layer.name)
+        y, made = overlap.on_chunk(apply, call.x, time_axis, carry, layer.name)
         return call.result(y, axis, made)
-    y = apply(call.x if is_local else steps.blanked(call.x, call.label))
-    ahead = "" if is_local else call.follower.combines(clock, "adds or drops steps at the ends")
-    return call.result(y, axis, clock.resized(resize), ahead)
+    y = apply(call.x if is_local else steps.fill_padding(call.x, call.annotation))
+    ahead = "" if is_local else call.tracker.combines(time_axis, "adds or drops steps at the ends")
+    return call.result(y, axis, time_axis.resized(resize), ahead)
 
 
 def _batch_normalization(call: Called) -> tf.Tensor:
@@ -209,36 +210,38 @@ def _batch_normalization(call: Called) -> tf.Tensor:
     if (
         not (options.get("training") and layer.trainable)
         or (layer.axis + 1) % x.shape.rank
-        or call.label.axes[-1]
+        or call.annotation.axes[-1]
     ):
-        raise UnfollowedError
-    if (valid := steps.valid(x, call.label)) is not None:
+        raise UntrackedError
+    if (valid := steps.valid(x, call.annotation)) is not None:
         mask = tf.ones(dimensions(x)[:-1], tf.bool) if options.get("mask") is None else options["mask"]
         options = options | {"mask": tf.cast(mask, tf.bool) & valid[..., 0]}
-    call.follower[y := call.run(x, **options)] = call.label
+    call.tracker[y := call.run(x, **options)] = call.annotation
     return y
 
 
 def _each_step(call: Called) -> tf.Tensor:
-    clock, x = call.clock, call.x
-    if clock.lengths is None or not call.options.get("training"):
-        return call.result(each_step(call.layer, x, **call.options), 1, clock)
-    places = tf.where(steps.valid_steps(clock.lengths, x))
+    time_axis, x = call.time_axis, call.x
+    if time_axis.lengths is None or not call.options.get("training"):
+        return call.result(each_step(call.layer, x, **call.options), 1, time_axis)
+    places = tf.where(steps.valid_steps(time_axis.lengths, x))
     y = each_step(call.layer, x, **call.options, choose=functools.partial(tf.gather_nd, indices=places))
     y = tf.scatter_nd(tf.cast(places, tf.int32), y, [*dimensions(x)[:2], *dimensions(y)[1:]])
-    return call.result(y, 1, clock)
+    return call.result(y, 1, time_axis)
 
 
 def _given_lengths(call: Called) -> Any:
     """The layer is taken at its word, until the check."""
-    clock = call.clock
-    result = call.run(call.x, **call.options | {"lengths": clock.lengths})
-    label = Label(ahead=call.follower.combines(clock, "takes the lengths of whole sequences"))
+    time_axis = call.time_axis
+    result = call.run(call.x, **call.options | {"lengths": time_axis.lengths})
+    annotation = Annotation(ahead=call.tracker.combines(time_axis, "takes the lengths of whole sequences"))
     for y in keras.tree.flatten(result):
         axes = (
-            Label.of_sequence(clock, y.shape.rank).axes if y.shape[1:2].as_list() == [call.x.shape[1]] else ()
+            Annotation.of_sequence(time_axis, y.shape.rank).axes
+            if y.shape[1:2].as_list() == [call.x.shape[1]]
+            else ()
         )
-        call.follower.derive(y, replace(label, axes=axes), keras.tree.flatten([call.x, call.options]))
+        call.tracker.derive(y, replace(annotation, axes=axes), keras.tree.flatten([call.x, call.options]))
     return result
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from keras_gated.analysis.labels import Axis, Label, UnfollowedError, is_timed
+from keras_gated.analysis.annotations import Annotation, Axis, UntrackedError, is_timed
 from keras_gated.analysis.operation import Operation
 
 
 def sizes_of(op: Operation, index: int = 0) -> list[Any]:
-    """An input's shape, as in `Label.sizes`."""
+    """An input's shape, as in `Annotation.sizes`."""
     return [axis or size for axis, size in zip(op.axes(index), op.inputs[index].shape, strict=True)]
 
 
@@ -24,16 +24,16 @@ def as_axis(size: Any) -> Axis:
     return size if isinstance(size, tuple) else ()
 
 
-def compute(op: Operation) -> Label:
-    """The label of an operation on sizes alone. Any but moving them about makes a value of the length."""
+def compute(op: Operation) -> Annotation:
+    """For an operation on sizes alone. Any but moving them about makes a value of the length."""
     if op.kind in _MOVES and op.made.outputs[0].dtype.is_integer and None not in op.shape:
         found = _MOVES[op.kind](op)
         found = found if isinstance(found, np.ndarray) else as_array([found])
-        return Label(sizes=found.reshape(op.made.outputs[0].shape))
-    given = [op.label(index).sizes for index in range(len(op.inputs))]
+        return Annotation(sizes=found.reshape(op.made.outputs[0].shape))
+    given = [op.annotation(index).sizes for index in range(len(op.inputs))]
     if any(is_timed(size) for sizes in given if sizes is not None for size in sizes.flat):
-        raise UnfollowedError
-    return Label()
+        raise UntrackedError
+    return Annotation()
 
 
 def _product(sizes: Sequence[Any]) -> Any:
@@ -41,7 +41,7 @@ def _product(sizes: Sequence[Any]) -> Any:
     if factors and all(isinstance(size, tuple) for size in factors):
         return sum(factors, ())
     if any(map(is_timed, factors)):
-        raise UnfollowedError
+        raise UntrackedError
     return math.prod(factors) if all(isinstance(size, int | np.integer) for size in factors) else None
 
 
@@ -49,7 +49,7 @@ def _slice(op: Operation) -> Any:
     try:
         return op.sizes(0)[tuple(op.subscripts())]
     except TypeError, IndexError:
-        raise UnfollowedError from None
+        raise UntrackedError from None
 
 
 def _each(op: Operation, stop: int | None = None) -> list[np.ndarray]:
@@ -75,21 +75,21 @@ def reshaped(before: Sequence[Any], after: Sequence[Any]) -> list[Axis]:
     rest = list(roots)
     for part in named:
         if part not in rest:
-            raise UnfollowedError
+            raise UntrackedError
         rest.remove(part)
     wanted = [tuple(rest) or None if size == -1 else size for size in after]
     remaining = iter(order)  # a product's factors come in any order
     wanted = [tuple(next(remaining) for _ in as_axis(size)) if as_axis(size) else size for size in wanted]
     given = [tuple(rest) if size == -1 else as_axis(size) for size in after]
     is_same = all(
-        {getattr(part, "root", part) for part in as_axis(own)} == {getattr(p, "root", p) for p in theirs}
-        for own, theirs in zip(wanted, given, strict=True)
+        {getattr(part, "root", part) for part in as_axis(ours)} == {getattr(p, "root", p) for p in theirs}
+        for ours, theirs in zip(wanted, given, strict=True)
     )
     # The values after the last time axis must be as many anyway, unless -1 can make up for them.
     compared = slice(None if rest else -1)
     old, new = (_between(sizes)[compared] for sizes in (before, wanted))
     if not is_same or old != new or None in old:
-        raise UnfollowedError
+        raise UntrackedError
     return list(map(as_axis, wanted))
 
 

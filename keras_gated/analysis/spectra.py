@@ -13,38 +13,38 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gated.analysis import delays, steps
+from keras_gated.analysis.annotations import Annotation, TimeAxis, UntrackedError, is_timed, only_time_axis
 from keras_gated.analysis.carry import Carry
-from keras_gated.analysis.follower import Follower
-from keras_gated.analysis.labels import Clock, Label, UnfollowedError, is_timed, only_clock
 from keras_gated.analysis.overlaps import Overlap
+from keras_gated.analysis.tracker import AxisTracker
 from keras_gated.common.tensors import dimensions
 from keras_gated.compat.patch import Function
 from keras_gated.compat.transforms import redirecting_transforms
 from serving.signature import Resize, resized
 
 
-def followed_by(follower: Follower) -> contextlib.AbstractContextManager[None]:
-    return redirecting_transforms(
-        *(functools.partial(_transform, follower, rule) for rule in (_stft, _istft))
-    )
+def tracked_by(tracker: AxisTracker) -> contextlib.AbstractContextManager[None]:
+    return redirecting_transforms(*(functools.partial(_transform, tracker, rule) for rule in (_stft, _istft)))
 
 
-def _transform(follower: Follower, rule: Function, usual: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _transform(
+    tracker: AxisTracker, rule: Function, usual: Function, x: Any, *args: Any, **kwargs: Any
+) -> Any:
     parts = tf.nest.flatten(x)
-    if not follower.is_on or not all(follower[part].axes for part in parts):
+    if not tracker.is_on or not all(tracker[part].axes for part in parts):
         return usual(x, *args, **kwargs)
-    if not follower[parts[0]].axes[1] and parts[0].shape[1]:  # channels come before time
+    if not tracker[parts[0]].axes[1] and parts[0].shape[1]:  # channels come before time
         channels = zip(*(tf.unstack(part, axis=1) for part in parts), strict=True)
         nested = [tf.nest.pack_sequence_as(x, channel) for channel in channels]
-        results = [_transform(follower, rule, usual, channel, *args, **kwargs) for channel in nested]
+        results = [_transform(tracker, rule, usual, channel, *args, **kwargs) for channel in nested]
         return tf.nest.map_structure(lambda *each: tf.stack(each, 1), *results)
-    with contextlib.suppress(UnfollowedError), follower.paused():
-        return rule(follower, x, *args, **kwargs)
+    with contextlib.suppress(UntrackedError), tracker.paused():
+        return rule(tracker, x, *args, **kwargs)
     return usual(x, *args, **kwargs)
 
 
 def _stft(
-    follower: Follower,
+    tracker: AxisTracker,
     x: tf.Tensor,
     sequence_length: int,
     sequence_stride: int,
@@ -52,33 +52,33 @@ def _stft(
     window: Any = "hann",
     center: bool = True,
 ) -> tuple[tf.Tensor, ...]:
-    clock, size, stride = _clock_of(follower, x, 2), fft_length, sequence_stride
+    time_axis, size, stride = _time_axis_of(tracker, x, 2), fft_length, sequence_stride
     reach = size // 2 if center else 0  # the samples that are reflected at each end
-    resize, carry = Resize(1, 2 * reach + stride - size, stride), _carry_of(follower, clock)
+    resize, carry = Resize(1, 2 * reach + stride - size, stride), _carry_of(tracker, time_axis)
     if carry:
-        signal, count, frames = _chunk_of_signal(x, clock, carry, size, resize, reach)
+        signal, count, frames = _chunk_of_signal(x, time_axis, carry, size, resize, reach)
     else:
-        frames, count = clock.resized(resize), resize.apply(dimensions(x)[1], tf.maximum)
+        frames, count = time_axis.resized(resize), resize.apply(dimensions(x)[1], tf.maximum)
         places = tf.range(-reach, (tf.maximum(count, 1) - 1) * stride + size - reach)[None]
-        signal = steps.take_steps(x, _reflected(places, steps.lengths_of(clock, x)))
+        signal = steps.take_steps(x, _reflected(places, steps.lengths_of(time_axis, x)))
     windowed = _frames(signal, count, size, stride) * _window(window, sequence_length, size, x.dtype)
     spectrum = tf.signal.rfft(windowed, [size])
-    follower.shortened += [frames, clock.resized(Resize(1, -reach, 1))]
-    ahead = "" if carry else follower.combines(clock, "cuts the signal into frames")
+    tracker.shortened += [frames, time_axis.resized(Resize(1, -reach, 1))]
+    ahead = "" if carry else tracker.combines(time_axis, "cuts the signal into frames")
     results = tf.math.real(spectrum), tf.math.imag(spectrum)
     for y in results:
-        follower.derive(y, Label.of_sequence(frames, 3, ahead=ahead), [x])
+        tracker.derive(y, Annotation.of_sequence(frames, 3, ahead=ahead), [x])
     return results
 
 
 def _chunk_of_signal(
-    x: tf.Tensor, clock: Clock, carry: Carry, size: int, resize: Resize, reach: int
-) -> tuple[tf.Tensor, tf.Tensor, Clock]:
+    x: tf.Tensor, time_axis: TimeAxis, carry: Carry, size: int, resize: Resize, reach: int
+) -> tuple[tf.Tensor, tf.Tensor, TimeAxis]:
     """The samples of the frames that a chunk completes, the most frames in any row, and their time axis."""
     stride, inner = resize.divisor, resize._replace(offset=resize.offset - reach)
-    joined = delays.with_past(carry, "stft", x, clock, size)
+    joined = delays.with_past(carry, "stft", x, time_axis, size)
     position = carry.open("stft_position", tf.zeros(dimensions(x)[:1], tf.int32))
-    before, after = position.value, position.value + steps.lengths_of(clock, x)
+    before, after = position.value, position.value + steps.lengths_of(time_axis, x)
     # Only near the start does the position matter beyond its place in a stride, so it never overflows.
     position.value = after - tf.maximum(after - 2 * size, 0) // stride * stride
     # The first frame waits for the last sample that its reflection shows.
@@ -89,9 +89,13 @@ def _chunk_of_signal(
     places = (_reflected(places, after) if reach else places) + (size - before)[:, None]
 
     def ready(count: Any) -> Any:
-        return np.where(clock.ready(count) > reach, inner.apply(clock.ready(count)), 0)
+        return np.where(time_axis.ready(count) > reach, inner.apply(time_axis.ready(count)), 0)
 
-    return steps.take_steps(joined, places), most, Clock(counts, False, clock, resize, ready)
+    return (
+        steps.take_steps(joined, places),
+        most,
+        TimeAxis(counts, is_whole=False, parent=time_axis, resize=resize, ready=ready),
+    )
 
 
 def _reflected(places: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
@@ -108,7 +112,7 @@ def _frames(signal: tf.Tensor, count: Any, size: int, stride: int) -> tf.Tensor:
 
 
 def _istft(
-    follower: Follower,
+    tracker: AxisTracker,
     x: Any,
     sequence_length: int,
     sequence_stride: int,
@@ -117,12 +121,12 @@ def _istft(
     window: Any = "hann",
     center: bool = True,
 ) -> tf.Tensor:
-    real, imaginary = follower.aligned(x)
-    clock, size, stride = _clock_of(follower, real, 3), fft_length, sequence_stride
+    real, imaginary = tracker.aligned(x)
+    time_axis, size, stride = _time_axis_of(tracker, real, 3), fft_length, sequence_stride
     lead = size // 2 if center else 0
     overlap = Overlap(size, stride, lead, size - stride - lead * (2 if length is None else 1))
-    target = None if length is None else _cut_to(follower, length, clock, overlap)
-    clock.merge(_clock_of(follower, imaginary, 3))
+    target = None if length is None else _cut_to(tracker, length, time_axis, overlap)
+    time_axis.merge(_time_axis_of(tracker, imaginary, 3))
     frames = tf.signal.irfft(tf.complex(real, imaginary), [size])
     if window is not None:
         forward = _window(window, sequence_length, size, real.dtype)
@@ -132,29 +136,29 @@ def _istft(
     def apply(frames: tf.Tensor) -> tf.Tensor:
         return _overlap_added(frames, stride)[:, lead:]
 
-    if carry := _carry_of(follower, clock):
+    if carry := _carry_of(tracker, time_axis):
         cut_to = (target, length if target.lengths is None else target.lengths) if target else None
-        y, samples = overlap.on_chunk(apply, frames, clock, carry, "istft", cut_to)
+        y, samples = overlap.on_chunk(apply, frames, time_axis, carry, "istft", cut_to)
     else:
-        y = apply(steps.blanked(frames, follower[real]))
+        y = apply(steps.fill_padding(frames, tracker[real]))
         y = y[:, : length if target else overlap.resize.apply(dimensions(frames)[1], tf.maximum)]
-        samples = target or clock.resized(overlap.resize)
-    ahead = "" if carry else follower.combines(clock, "overlaps frames")
-    follower.derive(y, Label.of_sequence(samples, 2, ahead=ahead), [real, imaginary])
+        samples = target or time_axis.resized(overlap.resize)
+    ahead = "" if carry else tracker.combines(time_axis, "overlaps frames")
+    tracker.derive(y, Annotation.of_sequence(samples, 2, ahead=ahead), [real, imaginary])
     return y
 
 
-def _cut_to(follower: Follower, length: Any, frames: Clock, overlap: Overlap) -> Clock | None:
+def _cut_to(tracker: AxisTracker, length: Any, frames: TimeAxis, overlap: Overlap) -> TimeAxis | None:
     """The time axis whose size an `istft` is given as its `length`. None if that never cuts anything off."""
-    sizes = follower[length].sizes
-    target = only_clock(sizes.item()) if sizes is not None and is_timed(sizes.item()) else None
+    sizes = tracker[length].sizes
+    target = only_time_axis(sizes.item()) if sizes is not None and is_timed(sizes.item()) else None
     if target is None or target.source is not frames.source or target.is_delayed:
-        raise UnfollowedError
+        raise UntrackedError
     counts = np.arange(delays.COMPARED_STEPS)
     counts = counts[resized(counts, frames.resizes) > 0]
     spare = resized(counts, (*frames.resizes, overlap.resize)) - resized(counts, target.resizes)
     if spare.min(initial=0) < 0 < spare.max():
-        raise UnfollowedError
+        raise UntrackedError
     return target if spare.max(initial=0) > 0 else None
 
 
@@ -175,17 +179,21 @@ def _window(window: Any, length: int, size: int, dtype: tf.DType) -> tf.Tensor:
         return tf.ones(size, dtype)
     named = {"hann": tf.signal.hann_window, "hamming": tf.signal.hamming_window}
     if size < length or (window not in named if isinstance(window, str) else len(window) != length):
-        raise UnfollowedError  # Keras has the message
-    values = named[window](length, True, dtype) if isinstance(window, str) else tf.cast(window, dtype)
+        raise UntrackedError  # Keras has the message
+    values = (
+        named[window](length, periodic=True, dtype=dtype)
+        if isinstance(window, str)
+        else tf.cast(window, dtype)
+    )
     return tf.pad(values, [[(size - length) // 2, (size - length + 1) // 2]])
 
 
-def _clock_of(follower: Follower, x: tf.Tensor, rank: int) -> Clock:
-    if (clock := follower[x].clock) is None or x.shape.rank != rank or None in x.shape[2:]:
-        raise UnfollowedError
-    return clock
+def _time_axis_of(tracker: AxisTracker, x: tf.Tensor, rank: int) -> TimeAxis:
+    if (time_axis := tracker[x].time_axis) is None or x.shape.rank != rank or None in x.shape[2:]:
+        raise UntrackedError
+    return time_axis
 
 
-def _carry_of(follower: Follower, clock: Clock) -> Carry | None:
-    carry = follower.carry
-    return carry if carry and carry.can_delay and not clock.is_whole else None
+def _carry_of(tracker: AxisTracker, time_axis: TimeAxis) -> Carry | None:
+    carry = tracker.carry
+    return carry if carry and carry.can_delay and not time_axis.is_whole else None

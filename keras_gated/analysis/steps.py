@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_gated.analysis.labels import ROWS, Clock, Label, UnfollowedError
+from keras_gated.analysis.annotations import ROWS, Annotation, TimeAxis, UntrackedError
 from keras_gated.common.tensors import dimensions
 
 
@@ -20,10 +20,10 @@ def without_padding(mask: tf.Tensor | None, lengths: tf.Tensor | None, x: tf.Ten
     return valid_steps(lengths, x) if mask is None else mask & valid_steps(lengths, x)
 
 
-def lengths_of(clock: Clock, x: tf.Tensor) -> tf.Tensor:
+def lengths_of(time_axis: TimeAxis, x: tf.Tensor) -> tf.Tensor:
     """The number of steps in each row of `x`, also if none is padded."""
     rows, steps = dimensions(x)[:2]
-    return tf.fill([rows], steps) if clock.lengths is None else clock.lengths
+    return tf.fill([rows], steps) if time_axis.lengths is None else time_axis.lengths
 
 
 def count_tokens(ids: tf.Tensor) -> tf.Tensor:
@@ -44,47 +44,53 @@ def along(values: tf.Tensor, axis: int, rank: int) -> tf.Tensor:
     return tf.reshape(values, [-1 if index == axis else 1 for index in range(rank)])
 
 
-def row_lengths(label: Label, clock: Clock) -> tf.Tensor:
-    """A padded clock's lengths, along the batch axis of a tensor with this label."""
-    return along(clock.lengths, _rows(label), len(label.axes))
+def row_lengths(annotation: Annotation, time_axis: TimeAxis) -> tf.Tensor:
+    """A padded time axis's lengths, along the batch axis of a tensor with this annotation."""
+    return along(time_axis.lengths, _rows(annotation), len(annotation.axes))
 
 
-def valid(x: tf.Tensor, label: Label, axes: Any = None) -> tf.Tensor | None:
+def valid(x: tf.Tensor, annotation: Annotation, axes: Any = None) -> tf.Tensor | None:
     """Where `x` is no padding, on the given axes or all. None if nothing is."""
     result = None
-    for axis, clock in label.clocks():
+    for axis, time_axis in annotation.time_axes():
         if axes is None or axis in axes:
-            _rows(label)
-            if clock.lengths is not None:
-                own = along(tf.range(dimensions(x)[axis]), axis, len(label.axes)) < row_lengths(label, clock)
-                result = own if result is None else result & own
+            _rows(annotation)
+            if time_axis.lengths is not None:
+                is_step = along(tf.range(dimensions(x)[axis]), axis, len(annotation.axes)) < row_lengths(
+                    annotation, time_axis
+                )
+                result = is_step if result is None else result & is_step
     return result
 
 
-def blanked(x: tf.Tensor, label: Label, fill: Any = 0, axes: Any = None) -> tf.Tensor:
+def fill_padding(x: tf.Tensor, annotation: Annotation, fill: Any = 0, axes: Any = None) -> tf.Tensor:
     """`x` with `fill` in its padding. Unlike a product, this lets no NaN through."""
-    mask = valid(x, label, axes)
+    mask = valid(x, annotation, axes)
     return x if mask is None else tf.where(mask, x, tf.cast(fill, x.dtype))
 
 
-def shifted(x: tf.Tensor, label: Label, axis: int, first: tf.Tensor, steps: Any) -> tf.Tensor:
+def shifted(x: tf.Tensor, annotation: Annotation, axis: int, first: tf.Tensor, steps: Any) -> tf.Tensor:
     """So many steps of each row along an axis, from the row's own `first`. See `take_steps`."""
-    order = [_rows(label), axis]
-    order += [index for index in range(len(label.axes)) if index not in order]
+    order = [_rows(annotation), axis]
+    order += [index for index in range(len(annotation.axes)) if index not in order]
     places = first[:, None] + tf.range(steps)
     if order == sorted(order):
         return take_steps(x, places)
     return tf.transpose(take_steps(tf.transpose(x, order), places), sorted(order, key=order.__getitem__))
 
 
-def flush_right(x: tf.Tensor, label: Label, axis: int) -> tf.Tensor:
+def flush_right(x: tf.Tensor, annotation: Annotation, axis: int) -> tf.Tensor:
     """`x` with each row's steps at the end of an axis, and its padding first."""
-    _rows(label)
-    lengths, steps = dict(label.clocks())[axis].lengths, dimensions(x)[axis]
-    return x if lengths is None else tf.ensure_shape(shifted(x, label, axis, lengths - steps, steps), x.shape)
+    _rows(annotation)
+    lengths, steps = dict(annotation.time_axes())[axis].lengths, dimensions(x)[axis]
+    return (
+        x
+        if lengths is None
+        else tf.ensure_shape(shifted(x, annotation, axis, lengths - steps, steps), x.shape)
+    )
 
 
-def _rows(label: Label) -> int:
-    if label.axes.count((ROWS,)) != 1:
-        raise UnfollowedError
-    return label.axes.index((ROWS,))
+def _rows(annotation: Annotation) -> int:
+    if annotation.axes.count((ROWS,)) != 1:
+        raise UntrackedError
+    return annotation.axes.index((ROWS,))

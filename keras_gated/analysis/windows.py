@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from keras_gated.analysis import delays, steps
+from keras_gated.analysis.annotations import Annotation, TimeAxis
 from keras_gated.analysis.carry import Carry
-from keras_gated.analysis.labels import Clock, Label
 from keras_gated.common.tensors import dimensions
 from serving.signature import Resize
 
@@ -42,7 +42,7 @@ class Window:
     def lead(self) -> int | None:
         """The zeros before a sequence, or None if they depend on its length."""
         if self.padding != "same":
-            return (self.extent - 1) * (self.padding == "causal")
+            return self.extent - 1 if self.padding == "causal" else 0
         return self.zeros_before(1) if self.zeros_before(1) == self.zeros_before(self.stride) else None
 
     @property
@@ -50,12 +50,12 @@ class Window:
         """Whether a chunk's results are not simply one for each of its steps."""
         return self.stride > 1 or self.lead != self.extent - 1
 
-    def on_rows(self, apply: Apply, x: tf.Tensor, label: Label, axis: int) -> tf.Tensor:
+    def on_rows(self, apply: Apply, x: tf.Tensor, annotation: Annotation, axis: int) -> tf.Tensor:
         """Apply the layer to padded rows. Only with "same" does a row's last window reach past its end."""
-        clock = dict(label.clocks())[axis]
-        if clock.lengths is None or self.padding != "same" or self.extent == 1:
+        time_axis = dict(annotation.time_axes())[axis]
+        if time_axis.lengths is None or self.padding != "same" or self.extent == 1:
             return apply(x)
-        lengths, size = clock.lengths, dimensions(x)[axis]
+        lengths, size = time_axis.lengths, dimensions(x)[axis]
         if self.lead is None:
             # At a whole number of strides the layer puts the fewest zeros first. Each row gets the rest here.
             size, remainder = (
@@ -63,42 +63,42 @@ class Window:
                 (lengths + self.stride - 1) % self.stride + 1,
             )
             shift = self.zeros_before(remainder, tf.maximum) - self.zeros_before(self.stride)
-            x = steps.shifted(x, label, axis, -shift, size)
+            x = steps.shifted(x, annotation, axis, -shift, size)
             places = steps.along(tf.range(size), axis, x.shape.rank) - steps.along(shift, 0, x.shape.rank)
             inside = (places >= 0) & (places < steps.along(lengths, 0, x.shape.rank))
         else:
-            inside = steps.valid(x, label)
+            inside = steps.valid(x, annotation)
         return self._inside(apply, x, inside)
 
     def on_chunk(
         self,
         apply: Apply,
         x: tf.Tensor,
-        clock: Clock,
+        time_axis: TimeAxis,
         carry: Carry,
         name: str,
         edges: tuple[int, int],
         resize: Resize,
-    ) -> tuple[tf.Tensor, Clock]:
+    ) -> tuple[tf.Tensor, TimeAxis]:
         """Apply the layer to the windows that a chunk completes, and at a flush to the rest.
 
         `edges` are the zeros before and after the whole sequence, or if negative the steps that are dropped.
         `apply` adds none along time, unless the padding is "same".
         """
         lead, trail = edges
-        size, stride, lengths = max(self.extent - 1, lead), self.stride, steps.lengths_of(clock, x)
-        joined = delays.with_past(carry, name, x, clock, size)
+        size, stride, lengths = max(self.extent - 1, lead), self.stride, steps.lengths_of(time_axis, x)
+        joined = delays.with_past(carry, name, x, time_axis, size)
         if not self.holds_back and (lead, trail) == (self.extent - 1, 0) and self.padding != "same":
-            return apply(joined[:, :-1]), clock
+            return apply(joined[:, :-1]), time_axis
         waiting = carry.open(f"{name}_waiting", tf.zeros(dimensions(x)[:1], tf.int32))
         ready = Resize(1, lead + stride - self.extent, stride)
         counts = ready.apply(waiting.value + lengths + trail * carry.flush(), tf.maximum)
         most = tf.maximum(tf.reduce_max(counts), 1)
         # With "same" the layer puts zeros first itself. Whole windows of others stand there, and are dropped.
-        own = self.zeros_before(stride) * (self.padding == "same")
-        dropped = -(-own // stride)
+        zeros = self.zeros_before(stride) if self.padding == "same" else 0
+        dropped = -(-zeros // stride)
         span = (most + dropped - 1 + -(-self.extent // stride)) * stride
-        places = (size - lead - waiting.value - (dropped * stride - own))[:, None] + tf.range(span)
+        places = (size - lead - waiting.value - (dropped * stride - zeros))[:, None] + tf.range(span)
         waiting.value += lengths - counts * stride
         x, inside = steps.take_steps(joined, places), None
         if self.pooling and self.padding == "same":
@@ -106,11 +106,15 @@ class Window:
                 [*dimensions(joined)[:1], dimensions(joined)[1] - size - 1, *[1] * (x.shape.rank - 2)]
             )
             inside = (
-                steps.take_steps(delays.with_past(carry, f"{name}_inside", ones, clock, size), places) > 0
+                steps.take_steps(delays.with_past(carry, f"{name}_inside", ones, time_axis, size), places) > 0
             )
         y = apply(x) if inside is None else self._inside(apply, x, inside)
-        return y[:, dropped : dropped + most], Clock(
-            counts, False, clock, resize, lambda n: ready.apply(clock.ready(n))
+        return y[:, dropped : dropped + most], TimeAxis(
+            counts,
+            is_whole=False,
+            parent=time_axis,
+            resize=resize,
+            ready=lambda n: ready.apply(time_axis.ready(n)),
         )
 
     def _inside(self, apply: Apply, x: tf.Tensor, inside: tf.Tensor) -> tf.Tensor:

@@ -15,6 +15,7 @@ from keras_gated.cells.linear import Geometry
 from keras_gated.cells.recurrence import Recurrence
 from keras_gated.common import arguments
 from keras_gated.common.tensors import Tensor, Tensors, dimensions
+from keras_gated.common.types import Activation, Constraint, Initializer, Nested, Regularizer, Shape
 from keras_gated.compat import private
 
 
@@ -64,17 +65,17 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
         self,
         units: int,
         *,
-        activation: Any = "tanh",
+        activation: Activation = "tanh",
         use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        recurrent_initializer: Any = "orthogonal",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        recurrent_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        recurrent_constraint: Any = None,
-        bias_constraint: Any = None,
+        kernel_initializer: Initializer = "glorot_uniform",
+        recurrent_initializer: Initializer = "orthogonal",
+        bias_initializer: Initializer = "zeros",
+        kernel_regularizer: Regularizer = None,
+        recurrent_regularizer: Regularizer = None,
+        bias_regularizer: Regularizer = None,
+        kernel_constraint: Constraint = None,
+        recurrent_constraint: Constraint = None,
+        bias_constraint: Constraint = None,
         dropout: float = 0.0,
         recurrent_dropout: float = 0.0,
         seed: int | None = None,
@@ -89,7 +90,7 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
         if not self.gates:
             raise TypeError(f'{type(self).__name__} must name its gates, as in `gates = ("f", "n")`.')
         self.units = arguments.count("units", units)
-        self.activation = activation
+        self.activation: Any = activation
         self.use_bias = use_bias
         self.kernel_initializer = keras.initializers.get(kernel_initializer)
         self.recurrent_initializer = keras.initializers.get(recurrent_initializer)
@@ -153,7 +154,7 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
     def output_size(self) -> int:
         return self.state_widths[0]
 
-    def state_shapes(self, input_shape: Sequence[Any]) -> list[list[Any]]:
+    def state_shapes(self, input_shape: Shape) -> list[list[Any]]:
         """The shape of each state, given that of one step's input. Both have channels last."""
         sizes = zip(input_shape[1:-1], self.kernel_shape, strict=True)
         space = [self.geometry.output_size(axis, *pair) for axis, pair in enumerate(sizes)]
@@ -195,7 +196,9 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
         """Create the weights of a step. A cell with more of them extends this."""
         width = len(self.gates) * self.units
 
-        def weight(name: str, kind: str, shape: tuple[int, ...], initializer: Any = None) -> keras.Variable:
+        def weight(
+            name: str, kind: str, shape: tuple[int, ...], initializer: Initializer = None
+        ) -> keras.Variable:
             return self.add_weight(
                 name=name,
                 shape=shape,
@@ -219,7 +222,7 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
         """Whether `bias` has a second row, for the state's product."""
         return False
 
-    def initial_bias(self, shape: tuple[int, ...], dtype: Any = None) -> Tensor:
+    def initial_bias(self, shape: tuple[int, ...], dtype: str | None = None) -> Tensor:
         """The bias's first value."""
         return self.bias_initializer(shape, dtype=dtype)
 
@@ -234,7 +237,7 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
         """Whether this cell has its own version of one of `Cell`'s methods."""
         return getattr(type(self), method) is not getattr(Cell, method)
 
-    def starting_state(self, input_shape: Sequence[Any], dtype: Any) -> list[Tensor]:
+    def starting_state(self, input_shape: Shape, dtype: str) -> list[Tensor]:
         """The state before the first step, given the shape of one step's input. Channels are last."""
         if self.overrides("get_initial_state"):
             given = keras.tree.flatten(self.get_initial_state(batch_size=input_shape[0]))
@@ -247,7 +250,7 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
             return zeros
         return [z + ops.cast(v.value, dtype) for z, v in zip(zeros, self.initial_state, strict=True)]
 
-    def get_initial_state(self, batch_size: Any = None) -> list[Tensor]:
+    def get_initial_state(self, batch_size: int | None = None) -> list[Tensor]:
         """The state before the first step, at the size that the cell was built for."""
         space = self.input_shape_built[1:] if self.kernel_shape else [None]
         if None in space[:-1]:
@@ -257,7 +260,7 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
             )
         return [self.outward(s) for s in self._default_state([batch_size, *space], self.compute_dtype)]
 
-    def draw_noise(self, input_shape: Sequence[Any], state_shape: Sequence[Any], dtype: Any) -> Any:
+    def draw_noise(self, input_shape: Shape, state_shape: Shape, dtype: str) -> Any:
         """The dropout masks of one sequence."""
         return noises.draw(self, input_shape, state_shape, dtype)
 
@@ -287,7 +290,11 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
         return [input_map._replace(bias=None)(x) for input_map in input_maps if input_map is not None]
 
     def call(
-        self, inputs: Tensor, states: Any = None, training: bool = False, constant: Tensors | None = None
+        self,
+        inputs: Tensor,
+        states: Nested[Tensor] = None,
+        training: bool = False,
+        constant: Tensors | None = None,
     ) -> tuple[Tensor, Any]:
         """Take one step, from `states` or else from the initial state. Return the output and new states."""
         x = self.inward(inputs)
@@ -313,7 +320,9 @@ class Cell(keras.layers.Layer, private.DropoutRNNCell):
         new = [self.outward(s) for s in recurrence.advance(projected, state)[0]]
         return new[0], new[0] if ops.is_tensor(states) else new
 
-    def compute_output_shape(self, inputs_shape: Any, states_shape: Any = None) -> Any:
+    def compute_output_shape(
+        self, inputs_shape: Shape, states_shape: Shape | Sequence[Shape] | None = None
+    ) -> Any:
         shapes = [self.outward(shape) for shape in self.state_shapes(self.inward(inputs_shape))]
         single = states_shape is not None and not keras.tree.is_nested(states_shape[0])
         return shapes[0], shapes[0] if single else shapes

@@ -170,22 +170,22 @@ class Binding:
         asked: list[tuple[Tensor, GateRange]] = []
         kernels: list[keras.Variable] = []
 
-        def blank(width: int) -> Tensor:
+        def dummy(width: int) -> Tensor:
             return ops.zeros([1] * (len(cell.kernel_shape) + 1) + [width], cell.variable_dtype)
 
         def recur(h: Tensor, block: GateRange) -> Tensors:
             asked.append((h, block))
-            return [blank(cell.units)] * (block[1] - block[0])
+            return [dummy(cell.units)] * (block[1] - block[0])
 
         def through(kernel: keras.Variable, _: Tensor) -> Tensor:
             if isinstance(kernel, keras.Variable) and not any(kernel is other for other in kernels):
                 kernels.append(kernel)
-            return blank(kernel.shape[-1])
+            return dummy(kernel.shape[-1])
 
         with private.AutocastScope(cell.variable_dtype), private.without_updates(cell) as scope:
-            state = [blank(width) for width in cell.state_widths]
+            state = [dummy(width) for width in cell.state_widths]
             values = cell.step(
-                [blank(cell.units)] * len(cell.gates), state, _Maps(cell.gates, recur, through)
+                [dummy(cell.units)] * len(cell.gates), state, _Maps(cell.gates, recur, through)
             )
         if not isinstance(values, dict) or not set(cell.states) <= values.keys():
             raise TypeError(
@@ -263,7 +263,7 @@ class _Step:
             _read((cell.input_gain, cell.recurrent_gain)[side], self.dtype),
             _biases(cell, self.dtype)[side],
         )
-        edges = block if side else sorted({*block, *(edge for own in self.usage.blocks for edge in own)})
+        edges = block if side else sorted({*block, *(edge for used in self.usage.blocks for edge in used)})
         results = []
         for first, stop in itertools.pairwise(edges):
             columns, group = slice(first * units, stop * units), gates[first - block[0] : stop - block[0]]

@@ -8,6 +8,7 @@ import keras
 from keras_gated.cells.base import Cell
 from keras_gated.cells.linear import Geometry
 from keras_gated.common import arguments
+from keras_gated.common.types import Shape
 
 PerAxis = int | Sequence[int]
 
@@ -85,7 +86,7 @@ class Convolutional(Cell):
         self._lay_out(self.rank)
         super().build(input_shape)
 
-    def state_shapes(self, input_shape: Sequence[Any]) -> list[list[Any]]:
+    def state_shapes(self, input_shape: Shape) -> list[list[Any]]:
         shapes = super().state_shapes(input_shape)
         if any(isinstance(size, int) and size < 1 for size in shapes[0][1:-1]):
             raise ValueError(

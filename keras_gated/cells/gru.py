@@ -9,6 +9,7 @@ from keras_gated.cells.base import Cell
 from keras_gated.cells.binding import Recur
 from keras_gated.common import arguments
 from keras_gated.common.tensors import Tensor, Tensors
+from keras_gated.common.types import Activation, Constraint, Initializer, Regularizer
 
 
 class GRUEquations(Cell):
@@ -17,10 +18,15 @@ class GRUEquations(Cell):
     gates = ("z", "r", "n")
 
     def __init__(
-        self, units: int, *, recurrent_activation: Any = "sigmoid", reset_after: bool = True, **kwargs: Any
+        self,
+        units: int,
+        *,
+        recurrent_activation: Activation = "sigmoid",
+        reset_after: bool = True,
+        **kwargs: Any,
     ) -> None:
         super().__init__(units, **kwargs)
-        self.recurrent_activation = recurrent_activation
+        self.recurrent_activation: Any = recurrent_activation
         self.reset_after = arguments.flag("reset_after", reset_after)
 
     @property
@@ -74,18 +80,18 @@ class GRUCell(GRUEquations):
     def __init__(
         self,
         units: int,
-        activation: Any = "tanh",
-        recurrent_activation: Any = "sigmoid",
+        activation: Activation = "tanh",
+        recurrent_activation: Activation = "sigmoid",
         use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        recurrent_initializer: Any = "orthogonal",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        recurrent_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        recurrent_constraint: Any = None,
-        bias_constraint: Any = None,
+        kernel_initializer: Initializer = "glorot_uniform",
+        recurrent_initializer: Initializer = "orthogonal",
+        bias_initializer: Initializer = "zeros",
+        kernel_regularizer: Regularizer = None,
+        recurrent_regularizer: Regularizer = None,
+        bias_regularizer: Regularizer = None,
+        kernel_constraint: Constraint = None,
+        recurrent_constraint: Constraint = None,
+        bias_constraint: Constraint = None,
         dropout: float = 0.0,
         recurrent_dropout: float = 0.0,
         reset_after: bool = True,

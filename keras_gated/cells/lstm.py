@@ -10,6 +10,7 @@ from keras_gated.cells.base import Cell
 from keras_gated.cells.binding import Recur, normalize
 from keras_gated.common import arguments
 from keras_gated.common.tensors import Tensor, Tensors
+from keras_gated.common.types import Activation, Constraint, Initializer, Regularizer
 
 
 class LSTMEquations(Cell):
@@ -22,14 +23,14 @@ class LSTMEquations(Cell):
         self,
         units: int,
         *,
-        recurrent_activation: Any = "sigmoid",
+        recurrent_activation: Activation = "sigmoid",
         unit_forget_bias: bool = True,
         peepholes: bool = False,
         projection: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(units, **kwargs)
-        self.recurrent_activation = recurrent_activation
+        self.recurrent_activation: Any = recurrent_activation
         self.unit_forget_bias = unit_forget_bias
         self.peepholes = arguments.flag("peepholes", peepholes)
         self.projection = None if projection is None else arguments.count("projection", projection)
@@ -53,7 +54,7 @@ class LSTMEquations(Cell):
     def state_widths(self) -> list[int]:
         return [self.projection or self.units, self.units]
 
-    def initial_bias(self, shape: tuple[int, ...], dtype: Any = None) -> Tensor:
+    def initial_bias(self, shape: tuple[int, ...], dtype: str | None = None) -> Tensor:
         if not self.unit_forget_bias:
             return super().initial_bias(shape, dtype)
         first, last = (self.bias_initializer((n * self.units,), dtype=dtype) for n in (1, 2))
@@ -121,19 +122,19 @@ class LSTMCell(LSTMEquations):
     def __init__(
         self,
         units: int,
-        activation: Any = "tanh",
-        recurrent_activation: Any = "sigmoid",
+        activation: Activation = "tanh",
+        recurrent_activation: Activation = "sigmoid",
         use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        recurrent_initializer: Any = "orthogonal",
-        bias_initializer: Any = "zeros",
+        kernel_initializer: Initializer = "glorot_uniform",
+        recurrent_initializer: Initializer = "orthogonal",
+        bias_initializer: Initializer = "zeros",
         unit_forget_bias: bool = True,
-        kernel_regularizer: Any = None,
-        recurrent_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        recurrent_constraint: Any = None,
-        bias_constraint: Any = None,
+        kernel_regularizer: Regularizer = None,
+        recurrent_regularizer: Regularizer = None,
+        bias_regularizer: Regularizer = None,
+        kernel_constraint: Constraint = None,
+        recurrent_constraint: Constraint = None,
+        bias_constraint: Constraint = None,
         dropout: float = 0.0,
         recurrent_dropout: float = 0.0,
         seed: int | None = None,

@@ -56,9 +56,9 @@ def zoneout_draws(cell: Any, x: Tensor, state: Tensors, has_steps: bool) -> list
 def zone(cell: Any, new: Tensors, old: Tensors, draws: Tensors) -> list[Tensor]:
     """Apply zoneout: by the draws in training, otherwise in expectation."""
     state = list(new)
-    for turn, (i, rate) in enumerate(_zoned(cell).items()):
+    for position, (i, rate) in enumerate(_zoned(cell).items()):
         state[i] = (
-            ops.where(draws[turn] < rate, old[i], new[i]) if draws else new[i] + rate * (old[i] - new[i])
+            ops.where(draws[position] < rate, old[i], new[i]) if draws else new[i] + rate * (old[i] - new[i])
         )
     return state
 

@@ -41,5 +41,5 @@ def flag(name: str, value: Any) -> bool:
 
 def passed(variables: dict[str, Any]) -> dict[str, Any]:
     """A constructor's arguments, from its `locals()`, to hand on by name without spelling them again."""
-    own = {name: value for name, value in variables.items() if name not in ("self", "__class__", "kwargs")}
-    return own | variables["kwargs"]
+    named = {name: value for name, value in variables.items() if name not in ("self", "__class__", "kwargs")}
+    return named | variables["kwargs"]

@@ -64,4 +64,4 @@ def _check_once() -> None:
         model = keras.Model(given, inner(given), name="checked_model")
         with _replacing(note):
             model(tf.zeros((1, 1)))
-    require_effect(inner in called, "`keras.Layer.__call__`")
+    require_effect(has_fired=inner in called, patched="`keras.Layer.__call__`")

@@ -63,4 +63,4 @@ def _check_once() -> None:
 
     with tf.init_scope():
         tf.function(trace, autograph=False).get_concrete_function(tf.TensorSpec([None]))
-    require_effect("Tanh" in kinds, "the making of TensorFlow's operations")
+    require_effect(has_fired="Tanh" in kinds, patched="the making of TensorFlow's operations")

@@ -59,7 +59,9 @@ def set_logits(probabilities: Tensor, logits: Any) -> None:
 
 
 def has_cudnn() -> bool:
-    return bool(backend.rnn.cudnn_ok(keras.activations.tanh, keras.activations.sigmoid, False, True))
+    return bool(
+        backend.rnn.cudnn_ok(keras.activations.tanh, keras.activations.sigmoid, unroll=False, use_bias=True)
+    )
 
 
 def read(weight: keras.Variable) -> Tensor:
@@ -248,10 +250,12 @@ def loss_change(model: keras.Model, replace: Callable[[int, Any], Any]) -> dict[
     """The attribute that has a model call `replace(index, loss)` for each loss, and log none of them."""
     if not compiled_losses(model):
         return {}
-    own = shallow_copy(model._compile_loss)
-    flat = [entry._replace(loss=replace(index, entry.loss)) for index, entry in enumerate(own._flat_losses)]
-    vars(own).update(_flat_losses=flat, _metrics=[None] * len(flat))
-    return {"_compile_loss": own}
+    losses = shallow_copy(model._compile_loss)
+    flat = [
+        entry._replace(loss=replace(index, entry.loss)) for index, entry in enumerate(losses._flat_losses)
+    ]
+    vars(losses).update(_flat_losses=flat, _metrics=[None] * len(flat))
+    return {"_compile_loss": losses}
 
 
 def yields_batches(x: Any) -> bool:
@@ -300,6 +304,8 @@ def running_loop(dataset: Any) -> Loop | None:
                 options = bool(given.get("shuffle")), given.get("class_weight"), has_targets
                 return Loop(given["self"], given["batch_size"], *options)
             if given.get("val_x") is dataset:
-                return Loop(given["self"], given["validation_batch_size"] or given["batch_size"], False)
+                return Loop(
+                    given["self"], given["validation_batch_size"] or given["batch_size"], shuffle=False
+                )
             return None
     return None

@@ -38,7 +38,7 @@ def unrecorded() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def own_tape(sources: Sequence[tf.Tensor]) -> Iterator[tf.GradientTape]:
+def inner_tape(sources: Sequence[tf.Tensor]) -> Iterator[tf.GradientTape]:
     """A tape that records where no other does: in `unrecorded`, or for a forward derivative."""
     was_paused = pywrap_tfe.TFE_Py_TapeSetIsStopped()
     pywrap_tfe.TFE_Py_TapeSetRestartOnThread()

@@ -49,4 +49,6 @@ def _check_once() -> None:
     with tf.init_scope(), _redirecting(dict.fromkeys(("stft", "istft"), lambda *_, **__: mark)):
         x = tf.zeros((3, 2))
         results = keras.ops.stft(x, 2, 1, 2, center=False), keras.ops.istft((x, x), 2, 1, 2)
-    require_effect(all(result is mark for result in results), "`keras.ops.stft` and `istft`")
+    require_effect(
+        has_fired=all(result is mark for result in results), patched="`keras.ops.stft` and `istft`"
+    )

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import keras
 
+from keras_gated.common.types import Example
 from keras_gated.export import pipeline, saved_model
 from keras_gated.export.layout import TableLayout
 from keras_gated.export.onnx import file as onnx_file
@@ -22,7 +22,7 @@ def export_onnx(
     path: str | os.PathLike[str],
     *,
     streaming: bool | None = None,
-    example: Any = None,
+    example: Example | None = None,
     features: Names = None,
     classes: Names = None,
     allow_missing: bool = False,
@@ -93,14 +93,14 @@ def export_saved_model(
     path: str | os.PathLike[str],
     *,
     streaming: bool | None = None,
-    example: Any = None,
+    example: Example | None = None,
     any_length: bool = False,
 ) -> Report:
     """Write a SavedModel that loads with TensorFlow alone, after checking it against Keras.
 
     The loaded object and its `serve` take and return what the model does. A streaming export's take
     `(inputs, states)` and return `(outputs, states)`, and `initial_state(batch_size)` gives the first
-    states. If the model holds steps back, give its last chunk to `flush`. The signature "serving_default"
+    states. If the model has look-ahead, give its last chunk to `flush`. The signature "serving_default"
     takes and returns flat tensors by name.
 
     Args:
@@ -118,7 +118,7 @@ def export_litert(
     path: str | os.PathLike[str],
     *,
     streaming: bool | None = None,
-    example: Any = None,
+    example: Example | None = None,
     weights: str = "float32",
     any_length: bool = False,
 ) -> Report:

@@ -75,7 +75,7 @@ def of_split(split: Any) -> tuple[Cleaning, dict[str, str]]:
         separator = _constant(op.inputs[1]) or ""
         how = {"split": "separator" if separator else "whitespace", "separator": separator}
         return leading_to(op.inputs[0])[1], how
-    decoders = [own for own in values.graph.get_operations() if own.type == "UnicodeDecode"]
+    decoders = [op for op in values.graph.get_operations() if op.type == "UnicodeDecode"]
     if op.type == "UnicodeEncode" and len(decoders) == 1:
         return leading_to(decoders[0].inputs[0])[1], {"split": "characters"}
     raise unsupported(op)

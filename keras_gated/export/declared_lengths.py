@@ -41,22 +41,24 @@ class DeclaredLengths:
 
     def described(self, signature: Signature, *, is_stateful: bool) -> Signature:
         """A signature that also tells of the declared lengths. A stateful model's is no sliding window."""
-        first = 1 + max((t.clock for t in signature.feeds if t.clock is not None), default=-1)
-        has_chunks = bool(signature.states) and any(t.clock is not None for t in signature.feeds)
+        first = 1 + max((t.time_axis for t in signature.feeds if t.time_axis is not None), default=-1)
+        has_chunks = bool(signature.states) and any(t.time_axis is not None for t in signature.feeds)
 
-        def with_clock(tensor: Tensor, number: int | None) -> Tensor:
-            if number is None or tensor.clock is not None:
+        def with_time_axis(tensor: Tensor, number: int | None) -> Tensor:
+            if number is None or tensor.time_axis is not None:
                 return tensor
-            ids = tuple(replace(feed, clock=first + number, is_whole=has_chunks) for feed in tensor.ids)
-            return replace(tensor, clock=first + number, ids=ids, is_whole=has_chunks)
+            ids = tuple(replace(feed, time_axis=first + number, is_whole=has_chunks) for feed in tensor.ids)
+            return replace(tensor, time_axis=first + number, ids=ids, is_whole=has_chunks)
 
-        inputs = list(map(with_clock, signature.inputs, self.kept, strict=True))
+        inputs = list(map(with_time_axis, signature.inputs, self.kept, strict=True))
         if not is_stateful:
             inputs = [replace(t, window=steps) for t, steps in zip(inputs, self.declared, strict=True)]
         outputs = list(signature.outputs)
         for index, source in enumerate(self.outputs):
-            if source and outputs[index].clock is None:
-                outputs[index] = replace(outputs[index], clock=first + source.input, resizes=source.resizes)
+            if source and outputs[index].time_axis is None:
+                outputs[index] = replace(
+                    outputs[index], time_axis=first + source.input, resizes=source.resizes
+                )
         return replace(signature, inputs=tuple(inputs), outputs=tuple(outputs))
 
 

@@ -48,7 +48,9 @@ def describe_graph(
         if use.steps is None:
             return tensor
         lengths = None if analysis.unsafe else names.one(f"{spec.name}_lengths")
-        tensor = replace(tensor, clock=axes.index(use.steps.input), lengths=lengths, is_whole=use.is_whole)
+        tensor = replace(
+            tensor, time_axis=axes.index(use.steps.input), lengths=lengths, is_whole=use.is_whole
+        )
         least = use.min_steps if use.min_steps > 1 else 0
         if is_streaming and not use.is_whole:
             return replace(tensor, min_total=least)
@@ -58,8 +60,8 @@ def describe_graph(
         tensor = _tensor(name, value.spec)
         if value.steps is None:
             # The check of the export tries this guess.
-            return replace(tensor, clock=0) if is_streaming and value.may_have_steps else tensor
-        tensor = replace(tensor, clock=axes.index(value.steps.input), resizes=value.steps.resizes)
+            return replace(tensor, time_axis=0) if is_streaming and value.may_have_steps else tensor
+        tensor = replace(tensor, time_axis=axes.index(value.steps.input), resizes=value.steps.resizes)
         if value.delay is None:
             return tensor
         return replace(tensor, counts=names.one(f"{name}_counts"), delay=value.delay)

@@ -16,8 +16,8 @@ def saved_model(path: Path) -> None:
     if not path.exists():
         return
     found = [file.relative_to(path) for file in path.rglob("*") if file.is_symlink() or not file.is_dir()]
-    own = _files_of(path) if found else set()
-    others = [file for file in found if file not in own] if path.is_dir() else [path]
+    listed = _files_of(path) if found else set()
+    others = [file for file in found if file not in listed] if path.is_dir() else [path]
     if others:
         raise ValueError(
             f"{path} holds other files than a SavedModel's, such as {others[0]}, which the export would "

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from keras_gated.analysis.annotations import TimeAxis
 from keras_gated.analysis.carry import Carry
-from keras_gated.analysis.labels import Clock
 from keras_gated.analysis.stand_ins import original
 from keras_gated.common.tensors import dimensions
 from keras_gated.compat import private, private_tf
@@ -28,21 +28,21 @@ def trace(plan: Plan, given: Sequence[tf.Tensor]) -> Traced:
     """`given` has the plan's feeds, its states, and then the lengths of all feeds that take them, or none."""
     signature, count = plan.signature, len(plan.feeds)
     inputs, states = given[:count], given[count : count + len(plan.states)]
-    lengths, clocks = iter(given[count + len(states) :]), list[Clock | None]()
+    lengths, time_axes = iter(given[count + len(states) :]), list[TimeAxis | None]()
     for x, tensor in zip(inputs, signature.feeds, strict=True):
         counts = next(lengths, None) if tensor.lengths else None
         if counts is not None:  # the default is one large number for all rows
             batch, steps = dimensions(x)[:2]
             counts = tf.minimum(counts, tf.fill([batch], steps))
-        clocks.append(None if tensor.clock is None else Clock(counts, tensor.is_whole))
+        time_axes.append(None if tensor.time_axis is None else TimeAxis(counts, tensor.is_whole))
     carry = Carry(states, states[-1] if signature.flush else tf.constant(0)) if states else None
     call = ExportedCall(plan.model, carry, plan.settings)
-    outputs = keras.tree.flatten(call(list(inputs), clocks, training=False))
+    outputs = keras.tree.flatten(call(list(inputs), time_axes, training=False))
     results = {tensor.name: y for tensor, y in zip(signature.outputs, outputs, strict=True)}
     for tensor, y in zip(signature.outputs, outputs, strict=True):
-        if tensor.counts and (clock := call.clock_of(y)):
-            results[tensor.name] = y[:, : tf.reduce_max(clock.lengths)]
-            results[tensor.counts] = tf.identity(clock.lengths)
+        if tensor.counts and (time_axis := call.time_axis_of(y)):
+            results[tensor.name] = y[:, : tf.reduce_max(time_axis.lengths)]
+            results[tensor.counts] = tf.identity(time_axis.lengths)
     if plan.settings.taps_layers:
         taps = layer_results(plan.model, call.results)
         results |= {name: tf.identity(y) for name, _, y in taps}

@@ -57,10 +57,12 @@ class TableLayout:
             for t, p in zip(signature.inputs, self._samples.inputs, strict=True)
         ]
         past = (
-            {t.clock for t in inputs if not t.is_future} - {t.clock for t in inputs if t.is_future} - {None}
+            {t.time_axis for t in inputs if not t.is_future}
+            - {t.time_axis for t in inputs if t.is_future}
+            - {None}
         )
         for y in signature.outputs if layout.horizon not in (0, layout.window) else ():
-            if y.clock in past and not y.resizes:
+            if y.time_axis in past and not y.resizes:
                 raise ValueError(
                     f"Output {y.name!r} has a value for each step of the window, but the targets are the "
                     f"{layout.horizon} after it. End the model in a layer that gives those."

@@ -137,8 +137,8 @@ def _flatbuffer(plan: Plan, *, rows: int | None, is_one_step: bool) -> bytes:
 
 
 def _streamed(signature: Signature, tensors: Sequence[Tensor]) -> list[str]:
-    whole = {tensor.clock for tensor in signature.feeds if tensor.is_whole}
-    return [tensor.name for tensor in tensors if tensor.clock not in (None, *whole)]
+    whole = {tensor.time_axis for tensor in signature.feeds if tensor.is_whole}
+    return [tensor.name for tensor in tensors if tensor.time_axis not in (None, *whole)]
 
 
 def _joined(parts: Sequence[NamedArrays], names: Sequence[str], axis: int) -> NamedArrays:

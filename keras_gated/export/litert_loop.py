@@ -24,27 +24,28 @@ def unrolled(run: Run) -> Result:
 def repeat(advance: Advance, state: Tensors, sequences: Tensors, run: Run) -> Result:
     """A `Repeat` in built-in operators.
 
-    Each turn of a LiteRT loop copies all that the loop carries. So the steps are taken in blocks of about
-    the square root of their number: the inner loop carries one block, and the outer one turns seldom.
+    Each iteration of a LiteRT loop copies all that the loop carries. So the steps are taken in blocks of
+    about the square root of their number: the inner loop carries one block, and the outer one turns seldom.
     """
     steps = tf.shape(sequences[0])[0]
     size = tf.cast(tf.sqrt(tf.cast(steps, tf.float32)), tf.int32) * 2 + 1
 
-    def collect(count: tf.Tensor, turn: Any, first: Tensors) -> tuple[Tensors, list[tf.Tensor]]:
-        """Call `turn(index, state)` so many times, and join the steps that it gives."""
+    def collect(count: tf.Tensor, advance_by: Any, first: Tensors) -> tuple[Tensors, list[tf.Tensor]]:
+        """Call `advance_by(index, state)` so many times, and join the steps that it gives."""
 
         def body(index: tf.Tensor, old: Tensors, joined: list[tf.Tensor]) -> Any:
-            new, outputs = turn(index, old)
+            new, outputs = advance_by(index, old)
             new = [tf.ensure_shape(after, before.shape) for after, before in zip(new, old, strict=True)]
             return index + 1, new, [tf.concat(pair, 0) for pair in zip(joined, outputs, strict=True)]
 
-        dummy = [first[0][None]] * run.sequences  # the converter takes an empty axis for one of size 1
-        shapes = ([s.shape for s in first], [tf.TensorShape([None, *first[0].shape])] * run.sequences)
+        # The sequence starts with a dummy step, as the converter takes an empty axis for one of size 1.
+        dummy = [first[0][None]] if run.sequences else []
+        shapes = ([s.shape for s in first], [tf.TensorShape([None, *x.shape[1:]]) for x in dummy])
         start = (tf.constant(0), list(first), dummy)
         _, last, joined = tf.while_loop(
             lambda index, *_: index < count, body, start, (tf.TensorShape([]), *shapes)
         )
-        return last, [own[1:] for own in joined]
+        return last, [sequence[1:] for sequence in joined]
 
     def block(number: tf.Tensor, before: Tensors) -> Any:
         places = tf.range(number * size, tf.minimum((number + 1) * size, steps))
@@ -52,7 +53,7 @@ def repeat(advance: Advance, state: Tensors, sequences: Tensors, run: Run) -> Re
 
         def step(index: tf.Tensor, old: Tensors) -> Any:
             new = advance(old, [tf.gather(x, index) for x in parts])
-            return new, [new[0][None]] * run.sequences
+            return new, [new[0][None]] if run.sequences else []
 
         return collect(dimensions(places)[0], step, before)
 

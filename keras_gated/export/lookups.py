@@ -61,7 +61,10 @@ def find_words(layer: Any, words: Sequence[str | None], size: int, ids: tf.Tenso
             bucket = fingerprint(word.encode())
         return indices.get(word, unknown + bucket % buckets if buckets else -1)
 
-    table = [*(index(word, 0) for word in words), *(index(None, own) for own in range(size - len(words)))]
+    table = [
+        *(index(word, 0) for word in words),
+        *(index(None, bucket) for bucket in range(size - len(words))),
+    ]
     found = tf.gather(tf.constant(table, tf.int64), ids)
     return _required(found, found >= 0) if -1 in table else found
 

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_gated.analysis.annotations import Annotation, TimeAxis
 from keras_gated.analysis.carry import Carry
-from keras_gated.analysis.labels import Clock, Label
 from keras_gated.analysis.padded import RECURRENT, PaddedCall, describe
 from keras_gated.analysis.result import Lowering
 from keras_gated.analysis.rules import mel_spectrogram
@@ -54,7 +54,7 @@ class ExportedCall(PaddedCall):
         if settings.is_converted:
             self.changes += (self._text.changes,)
 
-    def __call__(self, inputs: Any, clocks: Sequence[Clock | None], training: bool) -> Any:
+    def __call__(self, inputs: Any, time_axes: Sequence[TimeAxis | None], training: bool) -> Any:
         noise = RandomDraws(is_fixed=self.settings.is_noise_fixed)
         interceptors: list[Interceptor] = [noise.create]
         if self.settings.ids:
@@ -62,7 +62,7 @@ class ExportedCall(PaddedCall):
         if self.settings.is_converted:
             interceptors += [fourier.as_products, *substitutes.for_target(self.settings.target)]
         with intercepting(*interceptors):
-            outputs = super().__call__(inputs, clocks, training)
+            outputs = super().__call__(inputs, time_axes, training)
         self.is_random = noise.is_drawn
         if self.carry is not None and not self.carry.carried:  # a model with no memory streams too
             flag = self.carry.open("started", tf.zeros(dimensions(inputs[0])[:1]), is_flag=True)
@@ -70,11 +70,11 @@ class ExportedCall(PaddedCall):
         return outputs
 
     def arrange(self, inputs: Any) -> Any:
-        with self.labels.paused():
+        with self.tracker.paused():
             flat = self._text.model_inputs(inputs)
         for (source, ids), feed in zip(self._text.feeds, inputs, strict=True):
-            if ids and not ids.is_split and (clock := self.clock_of(feed)):  # a string for each step
-                self.labels[flat[source]] = Label.of_sequence(clock, flat[source].shape.rank)
+            if ids and not ids.is_split and (time_axis := self.time_axis_of(feed)):  # a string for each step
+                self.tracker[flat[source]] = Annotation.of_sequence(time_axis, flat[source].shape.rank)
         return keras.tree.pack_sequence_as(self.settings.structure, flat)
 
     def run_other(self, layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -92,18 +92,20 @@ class ExportedCall(PaddedCall):
         return keras.tree.map_structure(functools.partial(self._as_context, layer), result)
 
     def _as_context(self, layer: keras.Layer, y: Any) -> Any:
-        label = self.labels[y]
+        annotation = self.tracker[y]
         if not tf.is_symbolic_tensor(y) or not y.shape.rank or y.shape[0] or not y.dtype.is_floating:
             return y
-        is_by_row = isinstance(layer, RECURRENT) or not (label.unsafe or (label.axes and not label.clock))
+        is_by_row = isinstance(layer, RECURRENT) or not (
+            annotation.unsafe or (annotation.axes and not annotation.time_axis)
+        )
         if not is_by_row or self.is_streamed(y):
             return y
         self.context[name := f"keras_gated_context_{len(self.context)}"] = y
         if not is_for_onnx():
             return y
-        with self.labels.paused():
+        with self.tracker.paused():
             copy = marked(y, name)
-        self.labels[copy] = label
+        self.tracker[copy] = annotation
         private.set_keras_mask(copy, private.get_keras_mask(y))
         return copy
 
@@ -147,7 +149,10 @@ class ExportedCall(PaddedCall):
         if training and any(keras.tree.flatten(rates)):
             self._note(layer.name, "Loop", "it is called with training=True, so its dropout stays")
             valid, loop = without_padding(mask, lengths, x), functools.partial(self._loop, is_noisy=True)
-            results = [p.run(x, s, valid, True, pair, loop) for p, s in zip(parts, starts, strict=True)]
+            results = [
+                p.run(x, s, valid, training=True, in_order=pair, loop=loop)
+                for p, s in zip(parts, starts, strict=True)
+            ]
         else:
             found = self._run(layer.name, parts, x, starts, mask, lengths)
             results = [p.finish(s, r, mask, pair) for p, s, r in zip(parts, starts, found, strict=True)]
@@ -161,7 +166,9 @@ class ExportedCall(PaddedCall):
         if not self.onnx:
             return self._loop(run), ""
         try:
-            return self.steps.run(name, run, self._loop, not planar.applies(run.recurrence.cell)), ""
+            return self.steps.run(
+                name, run, self._loop, is_replayed=not planar.applies(run.recurrence.cell)
+            ), ""
         except UnsupportedError as error:
             return self._loop(run), f"; no compiled kernel, as {error}"
 
@@ -207,7 +214,7 @@ class ExportedCall(PaddedCall):
             runs = [part.bind(x, start.state, mask, from_zero=start.is_zero) for part, start in each]
             keeps_memory = len(parts[0].cell.states) > 1 and (parts[0].return_state or self.carry is not None)
             found = operators.loops(
-                runs, lengths, self.settings.has_lengths if mask is None else keeps_memory
+                runs, lengths, is_strict=self.settings.has_lengths if mask is None else keeps_memory
             )
             if not may_hold_nan:
                 return found

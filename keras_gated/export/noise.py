@@ -69,9 +69,10 @@ class RandomDraws:
             scaled = self._values(shape, "uniform") * tf.cast(high - low, tf.float32)
             return low + tf.minimum(tf.cast(scaled, low.dtype), high - low - 1)
         values = self._values(shape, "uniform" if kind == "uniform" else "normal")
-        for _ in range(4 * (kind == "truncated")):  # one in five million is then still beyond 2, and is cut
-            values = tf.where(tf.abs(values) > 2, self._values(shape, "normal"), values)
-        values = tf.clip_by_value(values, -2, 2) if kind == "truncated" else values
+        if kind == "truncated":
+            for _ in range(4):  # one in five million is then still beyond 2, and is cut
+                values = tf.where(tf.abs(values) > 2, self._values(shape, "normal"), values)
+            values = tf.clip_by_value(values, -2, 2)
         return tf.cast(values, attributes["dtype"].type)
 
     def _values(self, shape: Any, kind: str) -> tf.Tensor:

@@ -88,13 +88,13 @@ def _by_tensor(option: str, kind: str, given: Names, tensors: Sequence[Tensor]) 
             raise ValueError(f"The model has the {kind}s {known}, so `{option}` must be a dict by {kind}.")
         given = {known[0]: given}
     found: dict[str, Sequence[str]] = {}
-    for key, own in (given or {}).items():
+    for key, listed in (given or {}).items():
         if key not in known:
             raise ValueError(f"`{option}` names the {kind} {key!r}, but the model's {kind}s are {known}.")
-        names = tuple(own)
+        names = tuple(listed)
         is_blank = option == "features" and not all(str(name).strip() for name in names)
-        if isinstance(own, str) or is_blank or not all(isinstance(name, str) for name in names):
-            raise ValueError(f"`{option}` must be a list of names. Received: {own!r:.200}")
+        if isinstance(listed, str) or is_blank or not all(isinstance(name, str) for name in names):
+            raise ValueError(f"`{option}` must be a list of names. Received: {listed!r:.200}")
         if len(set(names)) < len(names):
             raise ValueError(f"`{option}` has a name twice. Received: {list(names)!r:.200}")
         found[key] = list(map(str, names))

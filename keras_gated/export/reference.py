@@ -84,7 +84,7 @@ class Reference:
         """Whether Keras gives each row of a batch the result that it gets alone."""
         batch = list(self.varied.batch)
         for index, (tensor, x) in enumerate(zip(self.plan.signature.inputs, batch, strict=True)):
-            if any(feed.clock is not None for feed in tensor.ids) and not tensor.is_category:
+            if any(feed.time_axis is not None for feed in tensor.ids) and not tensor.is_category:
                 batch[index] = x[[0] * len(x)]  # Keras would pad the shorter texts
             elif "float" in tensor.dtype and not tensor.vocabulary and (x == x[:1]).all():
                 factors = np.linspace(1, 0.5, len(x), dtype=tensor.dtype)  # for an example of one row

@@ -68,9 +68,9 @@ class Runner:
             results = self._run([x[:, steps] if tensor.is_streamed else x for tensor, x in pairs], states)
             states = {state.name: results[state.output] for state in signature.states}
             chunks.append(self._outputs(results))
-        streamed = {tensor.clock for tensor in signature.feeds if tensor.is_streamed}
+        streamed = {tensor.time_axis for tensor in signature.feeds if tensor.is_streamed}
         return [
-            np.concatenate(parts, 1) if tensor.clock in streamed else parts[-1]
+            np.concatenate(parts, 1) if tensor.time_axis in streamed else parts[-1]
             for tensor, *parts in zip(signature.outputs, *chunks, strict=True)
         ]
 
@@ -79,14 +79,14 @@ class Runner:
         signature, feeds, lengths = self.signature, [], {}
         for tensor, column in zip(signature.feeds, zip(*self._encoder.rows(rows), strict=True), strict=True):
             feeds.append(block := _stacked(column))
-            if tensor.clock is not None:
-                lengths[tensor.clock] = np.array(list(map(len, column)), np.int32)
+            if tensor.time_axis is not None:
+                lengths[tensor.time_axis] = np.array(list(map(len, column)), np.int32)
                 feeds[-1] = np.pad(block, [(0, 0), (0, EXTRA_STEPS), *[(0, 0)] * (block.ndim - 2)])
-        named = {t.lengths: lengths[t.clock or 0] for t in signature.feeds if t.lengths}
+        named = {t.lengths: lengths[t.time_axis or 0] for t in signature.feeds if t.lengths}
         together = self._outputs(self._run(feeds, named))
         return [
             [
-                y[[row]] if t.clock is None else y[[row], : resized(lengths[t.clock][row], t.resizes)]
+                y[[row]] if t.time_axis is None else y[[row], : resized(lengths[t.time_axis][row], t.resizes)]
                 for y, t in zip(together, signature.outputs, strict=True)
             ]
             for row in range(len(rows))

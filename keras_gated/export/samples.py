@@ -36,7 +36,7 @@ def _made_up(plan: Plan, reference: Callable[[Batch], Batch]) -> Iterator[Batch]
                 uses = [use for s, use in zip(sources, plan.analysis.inputs, strict=True) if s == index]
                 length = max(steps * scale * use.stride + use.min_steps - 1 for use in uses)
                 shape = [rows, *(n or size * scale for n in tensor.shape)]
-                if tensor.clock is not None:
+                if tensor.time_axis is not None:
                     shape[1] = length
                 batch.append(probes.make_input(random, plan.model, spec, shape, tensor.vocabulary, length))
             try:
@@ -60,7 +60,7 @@ def _from_example(plan: Plan, example: Batch, reference: Callable[[Batch], Batch
     except tf.errors.OpError as error:
         raise ValueError(f"Keras cannot run the `example`. {_cause(error)}") from None
     yield from chosen
-    if not others and first.clock is not None and (steps := example[0].shape[1] * 2 // 3):
+    if not others and first.time_axis is not None and (steps := example[0].shape[1] * 2 // 3):
         try:
             shorter = [chosen[1][0][:, :steps]]
             if all(y.size and probes.is_finite(y) for y in reference(shorter)):
@@ -76,7 +76,7 @@ def longer(plan: Plan, batch: Batch, reach: int) -> Iterator[Batch]:
     inputs = plan.signature.inputs
     if any(spec.shape.rank <= 3 for spec in plan.inputs):  # frames are large
         steps = max(steps, LONG_STEPS)
-    timed = [x.shape[1] for x, tensor in zip(batch, inputs, strict=True) if tensor.clock is not None]
+    timed = [x.shape[1] for x, tensor in zip(batch, inputs, strict=True) if tensor.time_axis is not None]
     is_text = [
         x.dtype.kind == "O" and not tensor.is_category for x, tensor in zip(batch, inputs, strict=True)
     ]
@@ -89,7 +89,7 @@ def longer(plan: Plan, batch: Batch, reach: int) -> Iterator[Batch]:
         if is_words:  # Keras would pad the shorter of two texts
             rows.append(np.full_like(x[:2], " ".join([str(x.flat[0])] * repeats)))
         else:
-            rows.append(x[:2] if tensor.clock is None else np.concatenate([x[:2]] * repeats, 1))
+            rows.append(x[:2] if tensor.time_axis is None else np.concatenate([x[:2]] * repeats, 1))
     yield rows
 
 

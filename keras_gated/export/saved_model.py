@@ -51,7 +51,7 @@ def _convert(plan: Plan) -> SavedModel:
     module.flat = tf.function(lambda *x: function.trace(plan, x).results, specs, autograph=False)
     concrete = module.flat.get_concrete_function()
     held = [value for layer in private.all_layers(plan.model) for value in vars(layer).values()]
-    tables = [own for own in held if isinstance(own, tf.saved_model.experimental.TrackableResource)]
+    tables = [value for value in held if isinstance(value, tf.saved_model.experimental.TrackableResource)]
     handles = set(map(id, concrete.captured_inputs))
     module.captured = [
         *concrete.variables,

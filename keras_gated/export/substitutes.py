@@ -17,7 +17,7 @@ def for_target(target: str) -> tuple[Interceptor, ...]:
         return ()
     if target == "LiteRT":
         return _create, _create_for_litert
-    return _create, nans.kept_by_maxima, scans.in_order
+    return _create, _create_for_onnx, nans.kept_by_maxima, scans.in_order
 
 
 def _create(kind: str, inputs: Sequence[tf.Tensor], attributes: Attributes, create: Create) -> tf.Operation:
@@ -43,6 +43,18 @@ def _create(kind: str, inputs: Sequence[tf.Tensor], attributes: Attributes, crea
     if kind == "Less" and _is_sign_bit(*inputs):  # as in `ops.argmax`
         x = inputs[0].op.inputs[0].op.inputs[0]
         return tf.logical_or(x < 0, 1 / x < 0).op
+    return create(inputs)
+
+
+def _create_for_onnx(
+    kind: str, inputs: Sequence[tf.Tensor], attributes: Attributes, create: Create
+) -> tf.Operation:
+    is_bias = (
+        kind == "BiasAdd" and attributes["data_format"].s == b"NHWC" and tf.is_symbolic_tensor(inputs[0])
+    )
+    if is_bias and inputs[0].op.type == "Conv2DBackpropInput":
+        # tf2onnx would move the bias into the transposed convolution, and then pad its result with zeros.
+        return (inputs[0] + inputs[1]).op
     return create(inputs)
 
 
@@ -73,7 +85,9 @@ def new_axes(x: tf.Tensor, strides: tf.Tensor, attributes: Attributes) -> list[i
     if steps is None or (steps != 1).any() or (begin & end | dots | new) != 2 ** len(steps) - 1:
         return []
     skipped = x.shape.rank + new.bit_count() - len(steps)  # the axes under the dots, less one
-    return [place + skipped * (0 < dots < 1 << place) for place in range(len(steps)) if new >> place & 1]
+    return [
+        place + skipped if 0 < dots < 1 << place else place for place in range(len(steps)) if new >> place & 1
+    ]
 
 
 def _is_sign_bit(bits: tf.Tensor, bound: tf.Tensor) -> bool:

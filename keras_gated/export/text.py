@@ -92,15 +92,15 @@ def find_ids(model: keras.Model, structure: Any) -> list[Ids]:
         if readers and all(selected[index] is x for index in readers):
             found.append(Ids(source, layers, _union(layers), tuple(x.shape[1:]), is_passed=True))
             continue
-        own = [
+        uses = [
             (_looked_up if _finds_words(calls[i][0]) else _vectorized)(source, *calls[i], x) for i in readers
         ]
-        if len({ids.is_split for ids in own}) > 1 or len(set(map(id, layers))) < len(layers):
+        if len({ids.is_split for ids in uses}) > 1 or len(set(map(id, layers))) < len(layers):
             raise ValueError(
                 f"For ONNX, the text input {source} cannot be both split and looked up whole, or read twice "
                 "by one layer. Give each use an input of its own, or export a SavedModel."
             )
-        found += own
+        found += uses
     return found
 
 
@@ -111,7 +111,7 @@ def _finds_words(layer: Any) -> bool:
 def _selected_from(x: Any) -> tf.Tensor | None:
     """The input from which some strings were taken unchanged, if they were."""
     while tf.is_symbolic_tensor(x) and x.op.type in _SELECTIONS:
-        x = next(own for own in x.op.inputs if own.dtype == tf.string)
+        x = next(given for given in x.op.inputs if given.dtype == tf.string)
     return x if tf.is_symbolic_tensor(x) and x.op.type == "Placeholder" else None
 
 
@@ -135,8 +135,10 @@ def _union(layers: Sequence[Any]) -> Text:
         if index < len(words):
             words[index] = word
     known = set(words)
-    words += dict.fromkeys(word for own in vocabularies for word in own.indices if word not in known)
-    counts = [own.buckets for own in vocabularies if own.buckets]
+    words += dict.fromkeys(
+        word for vocabulary in vocabularies for word in vocabulary.indices if word not in known
+    )
+    counts = [vocabulary.buckets for vocabulary in vocabularies if vocabulary.buckets]
     return Text(tuple(words), len(words), math.lcm(*counts) if counts else 0)
 
 
@@ -228,13 +230,13 @@ class TextInputs:
             return private.lookup_change(lambda x: lookups.find_values(original(layer), x))
         if isinstance(layer, keras.layers.IntegerLookup):
             return private.lookup_change(lambda x: lookups.find_integers(original(layer), x))
-        own = [
+        read = [
             (index, ids) for index, (_, ids) in enumerate(self.feeds) if ids and original(layer) in ids.layers
         ]
-        if not own:
+        if not read:
             return {}
-        texts = [ids.text for _, ids in own]
-        if any(ids.is_passed for _, ids in own):
+        texts = [ids.text for _, ids in read]
+        if any(ids.is_passed for _, ids in read):
             if len(set(texts)) > 1:
                 raise ValueError(
                     f"The {describe(layer)} reads several inputs, which other lookups read too. For ONNX, "
@@ -242,7 +244,7 @@ class TextInputs:
                 )
             words, size = texts[0].words, len(texts[0].words) + texts[0].buckets
             return private.lookup_change(lambda x: lookups.find_words(original(layer), words, size, x))
-        return {"call": lambda inputs: self._ids_for(original(layer), inputs, [index for index, _ in own])}
+        return {"call": lambda inputs: self._ids_for(original(layer), inputs, [index for index, _ in read])}
 
     def _ids_for(self, layer: Any, given: tf.Tensor, positions: Sequence[int]) -> tf.Tensor:
         """A layer that several inputs share has a graph input for each."""
@@ -266,10 +268,10 @@ class TextInputs:
             if ids is None:
                 inputs[source] = feed
                 continue
-            own = Tensor(self._specs[source].name, TEXT, tuple(self._specs[source].shape[1:]))
+            tensor = Tensor(self._specs[source].name, TEXT, tuple(self._specs[source].shape[1:]))
             if not ids.is_split:
-                own = replace(own, clock=feed.clock, min_steps=feed.min_steps)
-            own = replace(own, is_whole=feed.is_whole)
+                tensor = replace(tensor, time_axis=feed.time_axis, min_steps=feed.min_steps)
+            tensor = replace(tensor, is_whole=feed.is_whole)
             feed = replace(feed, text=ids.text, vocabulary=None)
-            inputs[source] = replace(own, ids=(*inputs.get(source, own).ids, feed))
+            inputs[source] = replace(tensor, ids=(*inputs.get(source, tensor).ids, feed))
         return tuple(inputs.values())

@@ -36,7 +36,7 @@ def check(reference: Reference, runners: Sequence[Runner]) -> tuple[float, Signa
         return max(errors), signature
     if not reference.rows_are_independent():
         return max(errors), signature.narrowed("single", "the model mixes the rows of a batch")
-    if signature.batching == "padded" and any(feed.clock is not None for feed in signature.feeds):
+    if signature.batching == "padded" and any(feed.time_axis is not None for feed in signature.feeds):
         try:
             errors.append(_check_padding(reference, runners))
         except Exception as error:  # whatever went wrong, equal shapes are safe
@@ -126,8 +126,8 @@ def _check_missing(reference: Reference, runners: Sequence[Runner]) -> tuple[flo
         batch, is_filled = list(reference.varied.batch), tensor.is_text
         if "float" in tensor.dtype:
             gaps = random.random(batch[index].shape) < 0.2
-            gaps[(0, 0) if tensor.clock is not None else 0] = True
-            gaps[(1, -1) if tensor.clock is not None else 0] = True
+            gaps[(0, 0) if tensor.time_axis is not None else 0] = True
+            gaps[(1, -1) if tensor.time_axis is not None else 0] = True
             batch[index] = np.where(gaps, np.nan, batch[index]).astype(tensor.dtype)
             if is_filled := all(map(probes.is_finite, expected := reference.expected(batch))):
                 what = f"The export differs from Keras where {tensor.name!r} has NaN"
@@ -146,11 +146,11 @@ def _check_padding(reference: Reference, runners: Sequence[Runner]) -> float:
     signature, batch = runners[0].signature, reference.varied.batch
     rows = [[x[row, ...] for x in batch] for row in range(len(batch[0]))]
     uses = zip(signature.feeds, reference.plan.analysis.inputs, strict=True)
-    least = {feed.clock: use.min_steps for feed, use in uses}
+    least = {feed.time_axis: use.min_steps for feed, use in uses}
     for index, tensor in enumerate(signature.inputs):
-        if tensor.clock is not None and not reference.is_from_example:
-            counts = np.linspace(least[tensor.clock], batch[index].shape[1], len(rows)).astype(int)
-            for row, count in zip(rows, np.roll(counts, tensor.clock), strict=True):
+        if tensor.time_axis is not None and not reference.is_from_example:
+            counts = np.linspace(least[tensor.time_axis], batch[index].shape[1], len(rows)).astype(int)
+            for row, count in zip(rows, np.roll(counts, tensor.time_axis), strict=True):
                 row[index] = row[index][:count]
     alone = [reference.expected([x[None] for x in row]) for row in rows]
     return max(

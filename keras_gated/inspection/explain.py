@@ -30,7 +30,7 @@ def explain(model: keras.Layer) -> None:
 def _recurrent(layer: keras.Layer) -> list[keras.Layer]:
     if isinstance(layer, keras.layers.RNN):
         return [layer]
-    return [found for own in private.sublayers(layer) for found in _recurrent(own)]
+    return [found for inner in private.sublayers(layer) for found in _recurrent(inner)]
 
 
 def _loop(layer: Any, model: keras.Layer) -> str:

@@ -11,13 +11,14 @@ import tensorflow as tf
 
 from keras_gated.analysis.stand_ins import standing_in
 from keras_gated.common.tensors import Tensors
+from keras_gated.common.types import Example, Nested
 from keras_gated.compat import private
 from keras_gated.layers.rnn import RNN
 from keras_gated.loop import masks
 from keras_gated.loop.interface import Result, Run
 
 
-def trace(model: keras.Layer, x: Any) -> dict[str, dict[str, np.ndarray]]:
+def trace(model: keras.Layer, x: Example) -> dict[str, dict[str, np.ndarray]]:
     """Run a model on a batch, and return every gate and state at every step: `result[layer][name]`.
 
     Arrays are (batch, steps, ...), in the input's order, also for a layer that runs backwards. At a
@@ -34,7 +35,7 @@ def trace(model: keras.Layer, x: Any) -> dict[str, dict[str, np.ndarray]]:
 
 
 def gradient_flow(
-    model: keras.Layer, x: Any, loss: Callable[[Any], tf.Tensor] | None = None
+    model: keras.Layer, x: Example, loss: Callable[[Nested[tf.Tensor]], tf.Tensor] | None = None
 ) -> dict[str, np.ndarray]:
     """For each layer, the norm of a loss's gradient at the state, by distance from the layer's last step.
 

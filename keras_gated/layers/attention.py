@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_gated.common import arguments
 from keras_gated.common.tensors import Tensor
+from keras_gated.common.types import Nested, Shape
 from keras_gated.layers.rnn import step_mask
 from keras_gated.loop import masks
 
@@ -39,7 +40,7 @@ class AttentionPooling(keras.Layer):
         self.units = None if units is None else arguments.count("units", units)
         self.return_scores = arguments.flag("return_scores", return_scores)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape) -> None:
         if len(input_shape) != 3:
             raise ValueError(
                 f"'{self.name}' takes (batch, steps, features). Received: {tuple(input_shape)}. "
@@ -52,7 +53,7 @@ class AttentionPooling(keras.Layer):
         self.bias = self.add_weight(name="bias", shape=(units,), initializer="zeros")
         self.context = self.add_weight(name="context", shape=(units, 1), initializer="glorot_uniform")
 
-    def call(self, inputs: Tensor, mask: Any = None) -> Any:
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Any:
         mask = step_mask(mask)
         x = inputs if mask is None else masks.where(mask, inputs)
         scores = ops.sum(ops.tanh(ops.matmul(x, self.kernel) + self.bias) * self.context[:, 0], -1)
@@ -61,11 +62,11 @@ class AttentionPooling(keras.Layer):
         pooled = ops.matmul(ops.expand_dims(weights, 1), x)[:, 0]
         return (pooled, weights) if self.return_scores else pooled
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Any:
         pooled = (input_shape[0], input_shape[2])
         return (pooled, tuple(input_shape[:2])) if self.return_scores else pooled
 
-    def compute_mask(self, inputs: Any, mask: Any) -> None:
+    def compute_mask(self, inputs: Nested[Tensor], mask: Tensor | None) -> None:
         return None
 
     def get_config(self) -> dict[str, Any]:

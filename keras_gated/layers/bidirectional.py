@@ -6,11 +6,13 @@ from typing import Any
 
 import keras
 from keras import ops
+from numpy.typing import ArrayLike
 
 from keras_gated.common import arguments
 from keras_gated.common.tensors import Tensor, reverse_steps
+from keras_gated.common.types import Nested
 from keras_gated.compat import private
-from keras_gated.layers.rnn import RNN, STOCK_MASKING, mask_of, own_config, step_mask
+from keras_gated.layers.rnn import RNN, STOCK_MASKING, added_config, mask_of, step_mask
 
 _MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "concat": lambda a, b: ops.concatenate([a, b], -1),
@@ -69,13 +71,13 @@ class Bidirectional(keras.layers.Bidirectional):
 
     def __init__(
         self,
-        layer: Any,
+        layer: keras.Layer,
         merge_mode: str | None = "concat",
-        weights: Any = None,
-        backward_layer: Any = None,
+        weights: Sequence[ArrayLike] | None = None,
+        backward_layer: keras.Layer | None = None,
         *,
         stock_masking: bool | str = False,
-        feature_names: Any = None,
+        feature_names: dict[str, list[str]] | None = None,
         repeat_at_mask: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -88,7 +90,11 @@ class Bidirectional(keras.layers.Bidirectional):
         self.supports_masking = True
 
     def call(
-        self, sequences: Tensor, initial_state: Any = None, mask: Any = None, training: Any = None
+        self,
+        sequences: Tensor,
+        initial_state: Nested[Tensor] | None = None,
+        mask: Tensor | None = None,
+        training: bool | None = None,
     ) -> Any:
         mask = mask_of(self, sequences, initial_state, mask)
         if mask is None and private.get_keras_mask(sequences) is not None:
@@ -104,7 +110,7 @@ class Bidirectional(keras.layers.Bidirectional):
             ],
         )
 
-    def compute_mask(self, inputs: Any, mask: Any) -> Any:
+    def compute_mask(self, inputs: Nested[Tensor], mask: Tensor | None) -> Any:
         if self.stock_masking is True or not self.return_sequences:
             return None
         outputs = 1 if self.merge_mode else 2
@@ -113,4 +119,4 @@ class Bidirectional(keras.layers.Bidirectional):
         return masks if len(masks) > 1 else masks[0]
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | own_config(self)
+        return super().get_config() | added_config(self)

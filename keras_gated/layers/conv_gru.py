@@ -8,10 +8,11 @@ import keras
 from keras_gated.cells.conv import ConvGRUCell, SepConvGRUCell
 from keras_gated.cells.convolutional import PerAxis
 from keras_gated.common import arguments
-from keras_gated.layers.own_cell import WithOwnCell
+from keras_gated.common.types import Activation, Constraint, Initializer, Regularizer
+from keras_gated.layers.built_in_cell import WithBuiltInCell
 
 
-class ConvGRU(WithOwnCell):
+class ConvGRU(WithBuiltInCell):
     """The constructor of `ConvGRU1D`, `ConvGRU2D` and `ConvGRU3D`."""
 
     cell_class, cell_name = ConvGRUCell, "conv_gru_cell"
@@ -24,19 +25,19 @@ class ConvGRU(WithOwnCell):
         padding: str = "valid",
         data_format: str | None = None,
         dilation_rate: PerAxis = 1,
-        activation: Any = "tanh",
-        recurrent_activation: Any = "sigmoid",
+        activation: Activation = "tanh",
+        recurrent_activation: Activation = "sigmoid",
         use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        recurrent_initializer: Any = "orthogonal",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        recurrent_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        activity_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        recurrent_constraint: Any = None,
-        bias_constraint: Any = None,
+        kernel_initializer: Initializer = "glorot_uniform",
+        recurrent_initializer: Initializer = "orthogonal",
+        bias_initializer: Initializer = "zeros",
+        kernel_regularizer: Regularizer = None,
+        recurrent_regularizer: Regularizer = None,
+        bias_regularizer: Regularizer = None,
+        activity_regularizer: Regularizer = None,
+        kernel_constraint: Constraint = None,
+        recurrent_constraint: Constraint = None,
+        bias_constraint: Constraint = None,
         dropout: float = 0.0,
         recurrent_dropout: float = 0.0,
         seed: int | None = None,
@@ -208,7 +209,7 @@ class ConvGRU3D(ConvGRU):
 
 
 @keras.saving.register_keras_serializable("keras_gated")
-class SepConvGRU2D(WithOwnCell):
+class SepConvGRU2D(WithBuiltInCell):
     """A ConvGRU step with a 1 x k kernel, then one with k x 1, as in RAFT (Teed and Deng 2020). Each is:
 
         z = sigmoid(Wz x + Uz h + bz)
@@ -259,19 +260,19 @@ class SepConvGRU2D(WithOwnCell):
         kernel_size: PerAxis = 5,
         *,
         data_format: str | None = None,
-        activation: Any = "tanh",
-        recurrent_activation: Any = "sigmoid",
+        activation: Activation = "tanh",
+        recurrent_activation: Activation = "sigmoid",
         use_bias: bool = True,
         reset_after: bool = False,
-        kernel_initializer: Any = "glorot_uniform",
-        recurrent_initializer: Any = "orthogonal",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        recurrent_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        recurrent_constraint: Any = None,
-        bias_constraint: Any = None,
+        kernel_initializer: Initializer = "glorot_uniform",
+        recurrent_initializer: Initializer = "orthogonal",
+        bias_initializer: Initializer = "zeros",
+        kernel_regularizer: Regularizer = None,
+        recurrent_regularizer: Regularizer = None,
+        bias_regularizer: Regularizer = None,
+        kernel_constraint: Constraint = None,
+        recurrent_constraint: Constraint = None,
+        bias_constraint: Constraint = None,
         dropout: float = 0.0,
         recurrent_dropout: float = 0.0,
         seed: int | None = None,
@@ -279,7 +280,7 @@ class SepConvGRU2D(WithOwnCell):
         zoneout: float | Sequence[float] = 0.0,
         drop_connect: float = 0.0,
         learn_initial_state: bool = False,
-        activity_regularizer: Any = None,
+        activity_regularizer: Regularizer = None,
         return_sequences: bool = False,
         return_state: bool = False,
         go_backwards: bool = False,

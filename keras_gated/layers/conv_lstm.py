@@ -8,10 +8,11 @@ import keras
 from keras_gated.cells.conv import ConvLSTMCell
 from keras_gated.cells.convolutional import PerAxis
 from keras_gated.common import arguments
-from keras_gated.layers.own_cell import WithOwnCell
+from keras_gated.common.types import Activation, Constraint, Initializer, Regularizer
+from keras_gated.layers.built_in_cell import WithBuiltInCell
 
 
-class ConvLSTM(WithOwnCell):
+class ConvLSTM(WithBuiltInCell):
     """The constructor of `ConvLSTM1D`, `ConvLSTM2D` and `ConvLSTM3D`."""
 
     cell_class, cell_name = ConvLSTMCell, "conv_lstm_cell"
@@ -24,20 +25,20 @@ class ConvLSTM(WithOwnCell):
         padding: str = "valid",
         data_format: str | None = None,
         dilation_rate: PerAxis = 1,
-        activation: Any = "tanh",
-        recurrent_activation: Any = "sigmoid",
+        activation: Activation = "tanh",
+        recurrent_activation: Activation = "sigmoid",
         use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        recurrent_initializer: Any = "orthogonal",
-        bias_initializer: Any = "zeros",
+        kernel_initializer: Initializer = "glorot_uniform",
+        recurrent_initializer: Initializer = "orthogonal",
+        bias_initializer: Initializer = "zeros",
         unit_forget_bias: bool = True,
-        kernel_regularizer: Any = None,
-        recurrent_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        activity_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        recurrent_constraint: Any = None,
-        bias_constraint: Any = None,
+        kernel_regularizer: Regularizer = None,
+        recurrent_regularizer: Regularizer = None,
+        bias_regularizer: Regularizer = None,
+        activity_regularizer: Regularizer = None,
+        kernel_constraint: Constraint = None,
+        recurrent_constraint: Constraint = None,
+        bias_constraint: Constraint = None,
         dropout: float = 0.0,
         recurrent_dropout: float = 0.0,
         seed: int | None = None,

@@ -9,6 +9,7 @@ from keras import ops
 from keras_gated.cells.recurrence import Recurrence
 from keras_gated.common import arguments
 from keras_gated.common.tensors import Tensor, Tensors, dimensions
+from keras_gated.common.types import Shape
 from keras_gated.compat import private
 from keras_gated.layers.rnn import step_mask
 from keras_gated.loop import masks, plain
@@ -47,7 +48,7 @@ class Chain(NamedTuple):
 
         first = self._for_each_row(self.start)
         path = self._scan(
-            choose, self.emissions + self._ahead(ops.max), [ops.zeros_like(first), first], False
+            choose, self.emissions + self._ahead(ops.max), [ops.zeros_like(first), first], reverse=False
         )
         total = ops.sum(self.emissions, (1, 2), keepdims=True) + ops.sum(self.transitions)
         path = ops.where(ops.isnan(total), total, path)
@@ -174,8 +175,8 @@ class CRF(keras.Layer):
         self.supports_masking = True
         self.loop: Loop = plain.loop
 
-    def build(self, input_shape: Any) -> None:
-        tags = self.units or input_shape[-1]
+    def build(self, input_shape: Shape) -> None:
+        tags = self.units or input_shape[-1] or 0
         if len(input_shape) != 3 or tags < 2:
             raise ValueError(
                 f"'{self.name}' takes (batch, steps, features), and needs two tags or more. Received: "
@@ -191,7 +192,7 @@ class CRF(keras.Layer):
             for name, shape in (("transitions", (tags, tags)), ("start", (tags,)), ("end", (tags,)))
         )
 
-    def call(self, inputs: Tensor, mask: Any = None, lengths: Tensor | None = None) -> Tensor:
+    def call(self, inputs: Tensor, mask: Tensor | None = None, lengths: Tensor | None = None) -> Tensor:
         mask = step_mask(mask)
         if lengths is not None:
             valid = ops.arange(dimensions(inputs)[1], dtype="int32") < lengths[:, None]
@@ -204,7 +205,7 @@ class CRF(keras.Layer):
         private.set_tensor_attr(path, "crf_chain", chain)
         return with_step_losses(path, chain.step_losses)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Any:
         return (*input_shape[:2], self.units or input_shape[2])
 
     def get_config(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from keras import ops
 from keras_gated.cells.base import Cell
 from keras_gated.common import arguments
 from keras_gated.common.tensors import ON_TENSORFLOW, Tensor, Tensors, dimensions, reverse_steps
+from keras_gated.common.types import Nested, Shape
 from keras_gated.compat import private
 from keras_gated.layers import foreign
 from keras_gated.loop import choice, masks
@@ -51,7 +52,7 @@ def mask_of(layer: Any, sequences: Tensor, initial_state: Any, mask: Any) -> Ten
     return step_mask(mask)
 
 
-def own_config(layer: Any) -> dict[str, Any]:
+def added_config(layer: Any) -> dict[str, Any]:
     """The arguments that stock Keras's layers lack. A config leaves them out while they are not used."""
     return {
         name: value
@@ -104,7 +105,7 @@ class RNN(keras.layers.RNN):
         zero_output_for_mask: bool = False,
         *,
         stock_masking: bool | str = False,
-        feature_names: Any = None,
+        feature_names: dict[str, list[str]] | None = None,
         repeat_at_mask: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -141,7 +142,7 @@ class RNN(keras.layers.RNN):
         """See `Cell.outward`."""
         return self.cell.outward(x, lead) if self.has_our_cell else x
 
-    def build(self, sequences_shape: Any, initial_state_shape: Any = None) -> None:
+    def build(self, sequences_shape: Shape, initial_state_shape: Nested[Shape] | None = None) -> None:
         if len(sequences_shape) < 3 + (getattr(self.cell, "rank", None) or 0):
             raise ValueError(
                 f"'{self.name}' takes (batch, steps, ..., features), with any axes of a frame. "
@@ -157,7 +158,9 @@ class RNN(keras.layers.RNN):
             with private.untracked():  # like the states, it is no weight
                 self.started = keras.Variable(False, dtype="bool", trainable=False, name="started")
 
-    def compute_output_shape(self, sequences_shape: Any, initial_state_shape: Any = None) -> Any:
+    def compute_output_shape(
+        self, sequences_shape: Shape, initial_state_shape: Nested[Shape] | None = None
+    ) -> Any:
         if not self.has_our_cell:
             return super().compute_output_shape(sequences_shape)
         batch, steps, *frame = sequences_shape
@@ -165,7 +168,7 @@ class RNN(keras.layers.RNN):
         output = (batch, steps, *output[1:]) if self.return_sequences else output
         return (output, *states) if self.return_state else output
 
-    def compute_mask(self, inputs: Any, mask: Any) -> Any:
+    def compute_mask(self, inputs: Nested[Tensor], mask: Tensor | None) -> Any:
         return None if self.stock_masking is True else super().compute_mask(inputs, step_mask(mask))
 
     # Running.
@@ -173,15 +176,15 @@ class RNN(keras.layers.RNN):
     def call(
         self,
         sequences: Tensor,
-        initial_state: Any = None,
-        mask: Any = None,
-        training: Any = False,
+        initial_state: Nested[Tensor] | None = None,
+        mask: Tensor | None = None,
+        training: bool | None = False,
         in_order: bool = False,
     ) -> Any:
         """With `in_order`, a layer that goes backwards returns its steps in the order of the inputs."""
         mask, x = mask_of(self, sequences, initial_state, mask), self.inward(sequences, 2)
         start = self._kept_start(x, initial_state) if self.stateful else self.start(x, initial_state)
-        return self.run(x, start, mask, bool(training), in_order)
+        return self.run(x, start, mask, training=bool(training), in_order=in_order)
 
     def start(self, x: Tensor, given: Any) -> Start:
         """Start from the given state, or else from the cell's own."""
@@ -223,7 +226,7 @@ class RNN(keras.layers.RNN):
         def keep(state: Tensors) -> None:
             for variable, value in zip(keras.tree.flatten(self.states), self.visible(state), strict=True):
                 variable.assign(ops.cast(value, variable.dtype))
-            started.assign(True)
+            started.assign(value=True)
 
         return Start(kept, keep=keep)
 
@@ -233,7 +236,7 @@ class RNN(keras.layers.RNN):
             for variable, value in zip(variables, initial, strict=True):
                 variable.assign(ops.cast(value, variable.dtype))
         if self.started is not None:
-            self.started.assign(False)
+            self.started.assign(value=False)
 
     def bind(
         self, x: Tensor, state: Tensors, mask: Any, training: bool = False, from_zero: bool = False
@@ -269,7 +272,7 @@ class RNN(keras.layers.RNN):
     ) -> Any:
         """Run the cell over a batch, on the given loop or else on the one that suits it, and `finish`."""
         with contextlib.nullcontext() if self.has_our_cell else foreign.dropout_held(self, x, start.state):
-            run = self.bind(x, start.state, mask, training, start.is_zero)
+            run = self.bind(x, start.state, mask, training, from_zero=start.is_zero)
             result = (loop or self.loop or choice.choose(run).loop)(run)
         return self.finish(start, result, mask, in_order)
 
@@ -289,7 +292,11 @@ class RNN(keras.layers.RNN):
         if mask is not None and self.zero_output_for_mask:  # a loop does this for sequences itself
             shown = None if self.return_sequences else mask[:, 0 if self.go_backwards else -1]
         elif mask is not None and has_stepped is not True and not self.repeat_at_mask:
-            shown = masks.has_stepped(mask, self.go_backwards) if self.return_sequences else ops.any(mask, 1)
+            shown = (
+                masks.has_stepped(mask, reverse=self.go_backwards)
+                if self.return_sequences
+                else ops.any(mask, 1)
+            )
             shown = (
                 shown
                 if has_stepped is None
@@ -305,7 +312,7 @@ class RNN(keras.layers.RNN):
         return (output, *(states if self.has_our_cell else foreign.nested(self, states)))
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | own_config(self)
+        return super().get_config() | added_config(self)
 
 
 def _fits(tensor: Tensor, shape: list[Any]) -> bool:

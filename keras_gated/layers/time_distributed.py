@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from keras_gated.common.tensors import Tensor, merge_steps, split_steps
+from keras_gated.common.types import Nested
 from keras_gated.layers.rnn import step_mask
 
 
@@ -47,10 +48,10 @@ class TimeDistributed(keras.layers.TimeDistributed):
         super().__init__(layer, **kwargs)
         self.supports_masking = True
 
-    def call(self, inputs: Tensor, training: Any = None, mask: Any = None) -> Tensor:
+    def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor | None = None) -> Tensor:
         return each_step(self, inputs, training, mask)
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+    def compute_mask(self, inputs: Nested[Tensor], previous_mask: Tensor | None) -> Any:
         return step_mask(previous_mask)
 
 

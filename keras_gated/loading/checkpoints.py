@@ -87,7 +87,7 @@ class Checkpoint:
             return
         if "lookup_table" in children:
             self._fill_vocabulary(layer, children)
-        elif weights := stores.own_weights(layer):
+        elif weights := stores.direct_weights(layer):
             stores.assign(layer, weights, self._variables(children))
             yield from weights
         for name, child in children.items():

@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ MAX_CONFIG = 2**28  # bytes
 
 def load_model(
     path: str | os.PathLike[str],
-    custom_objects: dict[str, Any] | None = None,
+    custom_objects: dict[str, Callable[..., object]] | None = None,
     *,
     weights: str | os.PathLike[str] | None = None,
     outputs: str | Sequence[str] | None = None,
@@ -185,10 +185,10 @@ def _what_it_is(path: Path) -> str:
 def _cause(error: BaseException) -> str:
     """Keras wraps a cause in the whole configuration of each layer around it."""
 
-    def chain(own: BaseException | None) -> Iterator[BaseException]:
-        while own is not None:
-            yield own
-            own = own.__cause__ or (None if own.__suppress_context__ else own.__context__)
+    def chain(link: BaseException | None) -> Iterator[BaseException]:
+        while link is not None:
+            yield link
+            link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
 
     text = " ".join(map(str, chain(error)))
     if unknown := re.search(r"Could not (?:locate|deserialize) (?:class|function) '([^']+)'", text):

@@ -41,23 +41,23 @@ def rule_of(kind: str, config: dict[str, Any], release: Release) -> Rule | None:
     """The rule of one of Keras's layers, or None if it is still today's."""
     before, is_keras_2 = release.is_before, release.is_before(3, 0)
     if kind in (*_MERGES, "Concatenate") and before(3, 4):
-        return Rule(False, "concatenated" if kind == "Concatenate" else "all")
+        return Rule(reads=False, gives="concatenated" if kind == "Concatenate" else "all")
     if kind in ("Normalization", "Rescaling", "Identity") and is_keras_2:
-        return Rule(False, "none")
+        return Rule(reads=False, gives="none")
     if kind == "ReLU" and release.is_in_tensorflow and before(2, 5):
-        return Rule(False, "none")
+        return Rule(reads=False, gives="none")
     if kind == "GlobalAveragePooling1D" and before(2, 2, 3):
-        return Rule(False, "none")
+        return Rule(reads=False, gives="none")
     if kind == "Softmax" and before(3, 10):
         return Rule(not before(2, 5), "first", is_uniform=True)
     if kind in ("Attention", "AdditiveAttention") and before(3, 16):
-        return Rule(True, "first", is_uniform=True)
+        return Rule(reads=True, gives="first", is_uniform=True)
     if kind == "MultiHeadAttention" and before(2, 10):
-        return Rule(False, "none", is_uniform=True)
+        return Rule(reads=False, gives="none", is_uniform=True)
     if kind == "MultiHeadAttention" and before(3, 10):
-        return Rule(True, "first", is_uniform=True)
+        return Rule(reads=True, gives="first", is_uniform=True)
     if kind == "TimeDistributed" and before(2, 2, 1):
-        return Rule(False, "first")
+        return Rule(reads=False, gives="first")
     if kind == "TimeDistributed" and is_keras_2:
         inner = rule_of(config["layer"]["class_name"], config["layer"]["config"], release)
         return Rule(inner is None or inner.reads, "each step")

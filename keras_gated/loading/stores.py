@@ -127,7 +127,7 @@ def _fill_keras_2(builder: Builder, file: h5py.Group, folder: Path | None) -> No
         if id(layer) in visited:
             return
         visited.add(id(layer))
-        if weights := own_weights(layer):
+        if weights := direct_weights(layer):
             names = sorted(children(f"{path}vars/"), key=int)
             assign(layer, weights, [member(file, arrays[f"{path}vars/{name}"]) for name in names])
             filled.update(map(id, weights))
@@ -151,7 +151,7 @@ def _fill_keras_2(builder: Builder, file: h5py.Group, folder: Path | None) -> No
     finish(builder.model, filled)
 
 
-def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+def direct_weights(layer: keras.Layer) -> list[keras.Variable]:
     """A layer's weights, without those of the layers inside it."""
     inner = {id(weight) for sublayer in private.sublayers(layer) for weight in sublayer.weights}
     return [weight for weight in layer.weights if id(weight) not in inner]
@@ -183,8 +183,8 @@ def _from_cudnn(builder: Builder, part: Part) -> dict[int, Any]:
         return dict.fromkeys(map(id, layer.weights), layer.cell)
     inner = builder.parts.get(id(layer), [])
     if entry["class_name"] in ("Bidirectional", "TimeDistributed"):
-        inner = [Part(own, entry["config"]["layer"]) for own in private.sublayers(layer)]
-    return {key: cell for own in inner for key, cell in _from_cudnn(builder, own).items()}
+        inner = [Part(inside, entry["config"]["layer"]) for inside in private.sublayers(layer)]
+    return {key: cell for half in inner for key, cell in _from_cudnn(builder, half).items()}
 
 
 def _in_keras_layout(cell: Any, weight: Any, values: np.ndarray) -> np.ndarray:

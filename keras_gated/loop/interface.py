@@ -49,42 +49,45 @@ class Run:
 
     def operands(self) -> list[Tensor]:
         """The inputs, the states, the kernels, the biases, the other weights and the constants."""
-        own = self.recurrence
-        linears = [linear for linear in (*own.input_maps, *own.maps) if linear is not None]
+        recurrence = self.recurrence
+        linears = [linear for linear in (*recurrence.input_maps, *recurrence.maps) if linear is not None]
         biases = [linear.bias for linear in linears if linear.bias is not None]
         return [
-            *own.inputs,
+            *recurrence.inputs,
             *self.state,
             *(linear.kernel for linear in linears),
             *biases,
-            *own.weights,
-            *own.constants,
+            *recurrence.weights,
+            *recurrence.constants,
         ]
 
     def learned(self) -> list[int]:
         """The positions of the operands that have gradients: all but the random draws."""
-        own = self.recurrence
-        fed = [index for index, input_map in enumerate(own.input_maps) if input_map is not None]
-        return [*fed, *range(len(own.inputs), len(self.operands()) - len(own.constants))]
+        recurrence = self.recurrence
+        fed = [index for index, input_map in enumerate(recurrence.input_maps) if input_map is not None]
+        return [*fed, *range(len(recurrence.inputs), len(self.operands()) - len(recurrence.constants))]
 
     def with_operands(self, mask: Tensor, operands: Iterable[Tensor]) -> Run:
         """The same run of other tensors. The mask counts only if this run has one."""
-        own, given = self.recurrence, iter(operands)
+        recurrence, given = self.recurrence, iter(operands)
 
         def take(like: Tensors) -> list[Tensor]:
             return [next(given) for _ in like]
 
-        inputs, state = take(own.inputs), take(self.state)
-        linears = [m and m._replace(kernel=next(given)) for m in (*own.input_maps, *own.maps)]
+        inputs, state = take(recurrence.inputs), take(self.state)
+        linears = [m and m._replace(kernel=next(given)) for m in (*recurrence.input_maps, *recurrence.maps)]
         linears = [m and Linear(*m[:2], None if m.bias is None else next(given)) for m in linears]
-        input_maps, maps = linears[: len(own.input_maps)], [m for m in linears[len(own.input_maps) :] if m]
+        input_maps, maps = (
+            linears[: len(recurrence.input_maps)],
+            [m for m in linears[len(recurrence.input_maps) :] if m],
+        )
         recurrence = replace(
-            own,
+            recurrence,
             inputs=inputs,
             input_maps=input_maps,
             maps=maps,
-            weights=take(own.weights),
-            constants=take(own.constants),
+            weights=take(recurrence.weights),
+            constants=take(recurrence.constants),
         )
         return replace(self, recurrence=recurrence, state=state, mask=None if self.mask is None else mask)
 

@@ -19,8 +19,8 @@ def hold(mask: Tensor | None, new: Tensors, old: Tensors) -> list[Tensor]:
 
 def has_stepped(mask: Tensor, reverse: bool = False) -> Tensor:
     """For each step, whether it or one that is processed before it is valid."""
-    counts = ops.cumsum(own := ops.cast(mask, "int32"), axis=1)
-    return (counts[:, -1:] - counts + own if reverse else counts) > 0
+    counts = ops.cumsum(is_step := ops.cast(mask, "int32"), axis=1)
+    return (counts[:, -1:] - counts + is_step if reverse else counts) > 0
 
 
 def packing(mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -71,7 +71,7 @@ def _unrolled(advance: Advance, state: Tensors, sequences: Tensors, run: Run) ->
         return Result(ops.expand_dims(state[0], 1)[:, :0] if run.sequences else None, state)
     for given in list(zip(*map(ops.unstack, sequences), strict=True))[::order]:
         state = advance(state, given)
-        outputs += [state[0]] * run.sequences
+        outputs += [state[0]] if run.sequences else []
     return Result(ops.stack(outputs[::order], 1) if run.sequences else None, state)
 
 
@@ -103,7 +103,12 @@ def _while_loop(advance: Advance, state: Tensors, sequences: Tensors, run: Run) 
         for after, before in zip(new, old, strict=True):
             after.set_shape(before.shape)
         losses = [total + sum(tf.reduce_sum(tf.cast(x, total.dtype)) for x in added) for total in losses]
-        return t + 1, new, [array.write(t, new[0]) for array in arrays], losses  # ONNX can write only in turn
+        return (
+            t + 1,
+            new,
+            [array.write(t, new[0]) for array in arrays],
+            losses,
+        )  # ONNX can write only in order
 
     arrays = [tf.TensorArray(state[0].dtype, steps, element_shape=state[0].shape)] if run.sequences else []
     _, last, arrays, losses = tf.while_loop(

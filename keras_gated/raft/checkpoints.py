@@ -106,7 +106,7 @@ def load(model: Any, tensors: StateDict, source: object) -> None:
         "Not finite": [name for name, tensor in present.items() if not np.isfinite(tensor).all()],
     }
     lines = [
-        f"{kind} ({len(names)}): {'; '.join(names[:_LISTED])}{'; ...' * (len(names) > _LISTED)}"
+        f"{kind} ({len(names)}): {'; '.join(names[:_LISTED])}{'; ...' if len(names) > _LISTED else ''}"
         for kind, names in problems.items()
         if names
     ]

@@ -181,8 +181,12 @@ class RAFT(keras.Model):
         return keras.KerasTensor((batch, *steps, height, width, 2), "float32")
 
     def get_config(self) -> dict[str, Any]:
-        own = {"size": self.size, "iterations": self.iterations, "freeze_batch_norm": self.freeze_batch_norm}
-        return own | {
+        options = {
+            "size": self.size,
+            "iterations": self.iterations,
+            "freeze_batch_norm": self.freeze_batch_norm,
+        }
+        return options | {
             "name": self.name,
             "trainable": self.trainable,
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),

@@ -1,6 +1,8 @@
 """`TableDataset`."""
 
 import copy
+import datetime
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +17,7 @@ from keras_gated.tables.steps import Selection, StepReader, Steps
 from serving.tables import windows
 from serving.tables.options import Names, ReadOptions, options_as_arguments
 from serving.tables.windows import Spans
+from serving.types import DataFrame
 
 Columns = Names | Mapping[str, Names] | None
 
@@ -56,7 +59,7 @@ class TableDataset(keras.utils.PyDataset, private.DataAdapter):
 
     def __init__(
         self,
-        table: Any,
+        table: DataFrame | str | os.PathLike[str],
         id_column: Names | None = None,
         time_column: Names | None = None,
         features: Columns = None,
@@ -105,7 +108,7 @@ class TableDataset(keras.utils.PyDataset, private.DataAdapter):
     def selections(self) -> list[Selection]:
         return list(self._matcher.selections)
 
-    def split(self, time: Any) -> tuple[TableDataset, TableDataset]:
+    def split(self, time: str | float | datetime.date | np.datetime64) -> tuple[TableDataset, TableDataset]:
         """Return a dataset whose targets all lie before a time, and one whose targets lie from it on.
 
         The second one's windows reach back before that time, as they would in serving.
@@ -210,7 +213,7 @@ class TableDataset(keras.utils.PyDataset, private.DataAdapter):
             if self._matcher.window:
                 self._plan = order, np.append(np.arange(0, len(order), self._size), len(order))
             else:
-                self._plan = _of_equal_lengths(order, samples.lengths(), self._size, self._shuffle)
+                self._plan = _of_equal_lengths(order, samples.lengths(), self._size, may_sort=self._shuffle)
         return self._plan
 
 

@@ -57,7 +57,7 @@ class Matcher(NamedTuple):
 
     def inputs(self, declared: Any) -> list[Part]:
         """A part for each of a model's flat inputs."""
-        tensors, indices = keras.tree.flatten(declared), self.indices(False)
+        tensors, indices = keras.tree.flatten(declared), self.indices(are_targets=False)
         names = sorted(declared) if isinstance(declared, dict) else list(map(private.input_name, tensors))
         named = {self.selections[index].name: index for index in indices if self.selections[index].name}
         if len(indices) != len(tensors) or (named.keys() - set(names) and tensors[1:]):
@@ -105,7 +105,7 @@ class Matcher(NamedTuple):
 
     def outputs(self, model: keras.Model, outputs: Any, dtypes: Sequence[str]) -> list[Part]:
         """A part for each of a model's flat outputs. A list of targets goes to them all."""
-        tensors, indices = keras.tree.flatten(outputs), self.indices(True)
+        tensors, indices = keras.tree.flatten(outputs), self.indices(are_targets=True)
         names = (
             sorted(outputs) if isinstance(outputs, dict) else list(getattr(model, "output_names", None) or [])
         )

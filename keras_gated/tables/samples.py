@@ -43,8 +43,8 @@ class Samples:
         for part in self.targets:
             if since is not None:
                 self._is_known[part.selection] &= steps.time >= since
-            unknown = windows.count(~self._is_known[part.selection], own := self._spans_of(part))
-            has_any = unknown < own.stops - own.starts if unknown.any() else True
+            unknown = windows.count(~self._is_known[part.selection], spans := self._spans_of(part))
+            has_any = unknown < spans.stops - spans.starts if unknown.any() else True
             keep |= has_any
             self.has_weights |= bool((has_any & (unknown > 0)).any()) or bool(
                 self.targets[1:] and unknown.any()
@@ -116,9 +116,11 @@ class Samples:
     def _match_inputs(self, reader: StepReader, declared: list[Any]) -> None:
         matcher, dtypes = self._matcher, list(reader.dtypes)
         if not declared:
-            self.steps, self._input_form = reader.read(dtypes), matcher.default_form(False)
+            self.steps, self._input_form = reader.read(dtypes), matcher.default_form(are_targets=False)
             indices = keras.tree.flatten(self._input_form)
-            self.inputs = [matcher.default_input(i, dtypes[i], not self.steps.changes[i]) for i in indices]
+            self.inputs = [
+                matcher.default_input(i, dtypes[i], is_constant=not self.steps.changes[i]) for i in indices
+            ]
             return
         self.inputs, self._input_form = matcher.inputs(declared[0]), declared[0]
         for part in self.inputs:
@@ -137,7 +139,7 @@ class Samples:
         matcher, model = self._matcher, self._model
         dtypes = [values.dtype.name for values in self.steps.values]
         if model is None:
-            self._target_form = matcher.default_form(True)
+            self._target_form = matcher.default_form(are_targets=True)
             self.targets = [
                 matcher.target(i, (None, 1), dtypes[i]) for i in keras.tree.flatten(self._target_form)
             ]
@@ -183,8 +185,8 @@ class Samples:
                 continue
             if part.dtype == TEXT:
                 fills.append(True)
-            elif "float" in part.dtype and self._fills_in(position, False):
-                fills.append(self._fills_in(position, True))
+            elif "float" in part.dtype and self._fills_in(position, in_all_columns=False):
+                fills.append(self._fills_in(position, in_all_columns=True))
             else:
                 is_readable &= ~has_gap
                 warnings.warn(

@@ -131,7 +131,9 @@ class StepReader:
         for index in (index for index in targets if dtypes[index] == TEXT):
             encoded = pa.array(values[index][:, 0]).dictionary_encode()
             steps.classes[index] = classes = tuple(sorted(set(encoded.dictionary.to_pylist()) - {""}))
-            codes = np.searchsorted(np.array(classes, object), encoded.dictionary.to_numpy(False))
+            codes = np.searchsorted(
+                np.array(classes, object), encoded.dictionary.to_numpy(zero_copy_only=False)
+            )
             values[index] = codes[encoded.indices.to_numpy(), None].astype(np.int32)
         return steps
 

@@ -68,7 +68,7 @@ class DataAnalyser:
         def count_tokens(*flat: tf.Tensor) -> list[tf.Tensor]:
             call = PaddedCall(self.model, None, stateless, on_plain_loop)
             call(keras.tree.pack_sequence_as(specs, flat), [None] * len(flat), training=False)
-            return [clock.lengths for clock in call.texts]
+            return [time_axis.lengths for time_axis in call.texts]
 
         counter = tf.function(count_tokens, keras.tree.flatten(specs), autograph=False)
         return self._counters.setdefault(repr(specs), counter)

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gated.analysis import probes, steps
-from keras_gated.analysis.labels import Clock
+from keras_gated.analysis.annotations import TimeAxis
 from keras_gated.analysis.padded import PaddedCall, describe
 from keras_gated.analysis.stand_ins import original, routed, stateless
 from keras_gated.cells.noise import RATES
@@ -53,7 +53,11 @@ def padding_fault(model: keras.Model, specs: Any, ragged: Sequence[bool], record
         ]
         if not found and not any(run.differences(alone[0], run([records[0], as_long]), row=0)):
             together = run(records, EXTRA_STEPS)
-            found = [fault for row, own in enumerate(alone) for fault in run.differences(own, together, row)]
+            found = [
+                fault
+                for row, expected in enumerate(alone)
+                for fault in run.differences(expected, together, row)
+            ]
     except tf.errors.InvalidArgumentError as error:
         return f"the model failed on some lengths ({error.message.strip().splitlines()[-2:][0].strip()})"
     finally:
@@ -110,35 +114,36 @@ class _Trial:
     def differences(self, alone: Any, padded: Any, row: int | None = None) -> Iterator[tuple[int, _Found]]:
         """The values that differ. With `row`, only layers' outputs are compared, in that row."""
         gradients = [
-            probes.scale_of(a) for a, own in zip(alone, self._found, strict=True) if own.kind == "gradient"
+            probes.scale_of(a)
+            for a, found in zip(alone, self._found, strict=True)
+            if found.kind == "gradient"
         ]
-        for index, (want, got, own) in enumerate(zip(alone, padded, self._found, strict=True)):
+        for index, (want, got, found) in enumerate(zip(alone, padded, self._found, strict=True)):
             if index in self.skipped or (
-                row is not None and (own.kind != "output" or want.shape[:1] != (1,) or len(got) <= row)
+                row is not None and (found.kind != "output" or want.shape[:1] != (1,) or len(got) <= row)
             ):
                 continue
             got = (got if row is None else got[row:])[tuple(map(slice, want.shape))]
             # A gradient that should be 0, as before a normalization, is rounding error of the others' size.
-            scale = max(
-                probes.scale_of(want), 0.1 * max(gradients, default=0) * (own.kind == "gradient"), 1e-3
-            )
+            floor = 0.1 * max(gradients) if found.kind == "gradient" else 0
+            scale = max(probes.scale_of(want), floor, 1e-3)
             tolerance = 5 * probes.tolerance(self._model) * scale
             if got.shape != want.shape or not (np.abs(got - want) <= tolerance)[np.isfinite(want)].all():
-                yield index, own
+                yield index, found
 
     def _trace(
         self, inputs: Sequence[tf.Tensor], lengths: Sequence[tf.Tensor], extra: tf.Tensor
     ) -> list[tf.Tensor]:
         model, counts = self._model, iter(lengths)
-        clocks = [Clock(next(counts)) if is_ragged else None for is_ragged in self._ragged]
+        time_axes = [TimeAxis(next(counts)) if is_ragged else None for is_ragged in self._ragged]
         call = PaddedCall(
             model, None, stateless, routed(_without_noise), routed(functools.partial(_padded_text, extra))
         )
         with tf.GradientTape() as tape:
-            outputs = call(keras.tree.pack_sequence_as(self._specs, inputs), clocks, training=True)
+            outputs = call(keras.tree.pack_sequence_as(self._specs, inputs), time_axes, training=True)
             added = private.added_losses(model)
             ends = [
-                steps.blanked(tf.sin(tf.cast(_differentiable(y), tf.float32) + 1), call.labels[y])
+                steps.fill_padding(tf.sin(tf.cast(_differentiable(y), tf.float32) + 1), call.tracker[y])
                 for y in keras.tree.flatten(outputs)
                 if y.dtype.is_floating
             ]
@@ -147,14 +152,14 @@ class _Trial:
             _Found("output", layer, y)
             for layer, result in call.results
             for y in keras.tree.flatten(result)
-            if tf.is_tensor(y) and y.dtype.is_floating and not call.labels[y].unsafe
+            if tf.is_tensor(y) and y.dtype.is_floating and not call.tracker[y].unsafe
         ]
         found += [_Found("added loss", layer, tf.reduce_sum(loss)) for layer, loss in added]
         owners = {
-            id(w): own
+            id(w): owner
             for layer, _ in reversed(call.results)
-            for own in [original(layer)]
-            for w in own.weights
+            for owner in [original(layer)]
+            for w in owner.weights
         }
         kept = [
             w
@@ -168,8 +173,8 @@ class _Trial:
         )
         pairs = zip(weights, tape.gradient(total, weights) if weights else [], strict=True)
         found += [_Found("gradient", owners[id(w)], g) for w, g in pairs if g is not None]
-        self._found = [own._replace(value=None) for own in found]
-        return [tf.cast(tf.convert_to_tensor(own.value), tf.float32) for own in found]
+        self._found = [entry._replace(value=None) for entry in found]
+        return [tf.cast(tf.convert_to_tensor(entry.value), tf.float32) for entry in found]
 
 
 def _differentiable(output: tf.Tensor) -> tf.Tensor:
@@ -187,7 +192,7 @@ def _without_noise(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: A
     parts = private.all_layers(layer) if isinstance(layer, keras.layers.RNN) else [layer]
     rates = [getattr(part, name, None) for part in parts for name in _NOISES]
     is_noisy = any(isinstance(rate, float) and rate for rate in keras.tree.flatten(rates))
-    is_own = type(layer).__module__.startswith(("keras.", "keras_gated."))
+    is_library = type(layer).__module__.startswith(("keras.", "keras_gated."))
     return call(
-        *args, **kwargs | ({"training": False} if is_noisy and is_own and kwargs.get("training") else {})
+        *args, **kwargs | ({"training": False} if is_noisy and is_library and kwargs.get("training") else {})
     )

@@ -90,12 +90,12 @@ class Data:
         """`ragged` has an entry for each flat input, and then one for each text's tokens."""
         self._padded = [is_ragged and not analysis.unsafe for is_ragged in ragged]
         lengths = tuple(_LENGTHS if is_padded else None for is_padded in self._padded[: len(analysis.timed)])
-        own = tuple(
+        target_lengths = tuple(
             _LENGTHS if is_whole and y.shape.rank > 1 else None
             for is_whole, y in zip(whole, nests.flatten(specs[1]), strict=True)
         )
         self.batch_spec = BatchSpec(
-            Batch._make((*specs, lengths, own)),
+            Batch._make((*specs, lengths, target_lengths)),
             analysis.timed,
             tuple(state.spec for state in analysis.states),
             tuple(whole),
@@ -114,12 +114,12 @@ def load(
     """See `Trainer.fit`. A `seed` of None keeps the order. `share` is a range of fractions of the records."""
     x, y, weight = parts
     if not private.yields_batches(x):
-        return Records(analyser, parts, size, is_truncated, seed, share)
+        return InMemory(analyser, parts, size, is_truncated, seed, share)
     if y is not None or weight is not None:
         raise ValueError("A dataset must yield its own targets and weights, as (x, y) or (x, y, weight).")
     if share != slice(0, 1):
         raise ValueError("`validation_split` needs arrays or lists. With a dataset, pass `validation_data`.")
-    return Batches(analyser, x, is_truncated, seed is not None)
+    return Batches(analyser, x, is_truncated, shuffle=seed is not None)
 
 
 def _target_sources(analysis: Analysis, count: int) -> list[StepSource | None]:
@@ -129,7 +129,7 @@ def _target_sources(analysis: Analysis, count: int) -> list[StepSource | None]:
     return [output.steps for output in analysis.outputs]
 
 
-class Records(Data):
+class InMemory(Data):
     """Arrays, or lists of sequences."""
 
     def __init__(
@@ -269,9 +269,12 @@ class Records(Data):
             lengths = (
                 tuple(
                     spec and c.shapes[records, 0].astype(np.int32)
-                    for c, spec in zip(columns, own, strict=True)
+                    for c, spec in zip(columns, length_specs, strict=True)
                 )
-                for columns, own in ((self._inputs, specs.lengths), (self._targets, specs.target_lengths))
+                for columns, length_specs in (
+                    (self._inputs, specs.lengths),
+                    (self._targets, specs.target_lengths),
+                )
             )
             yield Batch._make((*nests.each(operator.methodcaller("take", records), self._columns), *lengths))
 
@@ -282,7 +285,9 @@ class Batches(Data):
     def __init__(self, analyser: DataAnalyser, source: Any, is_truncated: bool, shuffle: bool) -> None:
         self._model, self._passes, converter = analyser.model, 0, BatchConverter(analyser.model)
         source = converter.source(source)
-        self._adapter = private.data_adapter(source, shuffle and isinstance(source, keras.utils.PyDataset))
+        self._adapter = private.data_adapter(
+            source, shuffle=shuffle and isinstance(source, keras.utils.PyDataset)
+        )
         self._dataset = source if isinstance(source, tf.data.Dataset) else self._adapter.get_tf_dataset()
         given = self._parts(self._dataset.element_spec)
         self.names, self._first = converter.names, converter.first
@@ -342,8 +347,8 @@ class Batches(Data):
                             f"A batch's targets must have {steps} steps, as the model's outputs do."
                         )
             lengths = (
-                tuple(spec and _lengths(x) for x, spec in zip(tensors, own, strict=True))
-                for tensors, own in ((inputs, specs.lengths), (targets, specs.target_lengths))
+                tuple(spec and _lengths(x) for x, spec in zip(tensors, length_specs, strict=True))
+                for tensors, length_specs in ((inputs, specs.lengths), (targets, specs.target_lengths))
             )
             yield Batch._make((*nests.each(_dense, parts), *lengths))
 

@@ -90,13 +90,14 @@ class Hooks(keras.callbacks.CallbackList):
                 progress.history,
                 list(range(progress.epoch)),
             )
-            self.loop_data.resume(progress.position, not progress.batch)
+            self.loop_data.resume(progress.position, is_new_epoch=not progress.batch)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         super().on_epoch_begin(epoch, logs)
         if self.loop_data.position == (0, 0) and self.loop_data.data.records:  # as after `BackupAndRestore`
             self.loop_data.skip_epochs(epoch)
-        self.done, self.progress.epoch = self.progress.batch * (epoch == self.progress.epoch), epoch
+        self.done = self.progress.batch if epoch == self.progress.epoch else 0
+        self.progress.epoch = epoch
         if self.store and self.done:  # a scheduler has had its turn already, and the metrics have begun
             self.store.load()
 
@@ -164,7 +165,9 @@ class Driver:
         if hooks.index < hooks.done:
             return loop_data.step.logs()
         logs, problem = loop_data.step(next(loop_data))
-        if problem and not any(isinstance(own, keras.callbacks.TerminateOnNaN) for own in hooks.callbacks):
+        if problem and not any(
+            isinstance(callback, keras.callbacks.TerminateOnNaN) for callback in hooks.callbacks
+        ):
             raise FloatingPointError(
                 f"Training stopped at batch {hooks.index + 1} of epoch {hooks.progress.epoch + 1}: the "
                 f"{problem} "

@@ -43,7 +43,7 @@ def kinds(model: keras.Model, targets: Any, outputs: Any) -> list[Kind]:
     def probe(flat_targets: list[tf.Tensor], y_pred: Any) -> None:
         flat = keras.tree.flatten(y_pred)
         for loss, output in of_outputs(model, keras.tree.pack_sequence_as(y_pred, flat_targets), y_pred):
-            for index in (index for index, own in enumerate(flat) if own is output):
+            for index in (index for index, y in enumerate(flat) if y is output):
                 found[index] = _kind(loss, flat_targets[index], output)
 
     if found and len(nests.flatten(outputs)) == len(found):
@@ -111,7 +111,7 @@ def over_sequences(
         # It refuses a row with no label, whose one path is all blanks. Such a row gets a label, for nothing.
         is_silent = tf.reduce_all(labels == 0, 1)
         labels = tf.sparse.from_dense(tf.concat([tf.cast(is_silent, tf.int32)[:, None], labels], 1))
-        values = tf.nn.ctc_loss(labels, scores, None, lengths, False, blank_index=0)
+        values = tf.nn.ctc_loss(labels, scores, None, lengths, logits_time_major=False, blank_index=0)
         silent = tf.where(is_silent)
         blanks = tf.nn.log_softmax(tf.gather_nd(scores, silent))[..., 0]
         blanks = masks.where(steps.valid_steps(tf.gather_nd(lengths, silent), blanks), blanks)
@@ -126,6 +126,6 @@ def over_sequences(
         rows = tuple(nests.flatten((y, output, lengths, target_lengths)))
         return tf.map_fn(alone, rows, fn_output_signature=tf.TensorSpec((), output.dtype))
 
-    own = private.shallow_copy(loss)
-    own.call = ctc if is_ctc(loss) else each
-    return own
+    copy = private.shallow_copy(loss)
+    copy.call = ctc if is_ctc(loss) else each
+    return copy

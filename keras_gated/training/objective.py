@@ -9,8 +9,8 @@ import keras
 import tensorflow as tf
 
 from keras_gated.analysis import steps as rows
+from keras_gated.analysis.annotations import TimeAxis
 from keras_gated.analysis.carry import Carry
-from keras_gated.analysis.labels import Clock
 from keras_gated.analysis.padded import PaddedCall
 from keras_gated.analysis.stand_ins import stateless
 from keras_gated.common import nests
@@ -59,10 +59,10 @@ class Pair(NamedTuple):
 
     def row(self, index: tf.Tensor) -> Pair:
         """One row, selected, and if it is a whole sequence, trimmed."""
-        own = nests.each(lambda x: x[index : index + 1], self)
-        target = own.target if own.target_lengths is None else own.target[:, : own.target_lengths[0]]
-        output = own.output if own.lengths is None else own.output[:, : own.lengths[0]]
-        return own._replace(target=target, output=output).selected()
+        row = nests.each(lambda x: x[index : index + 1], self)
+        target = row.target if row.target_lengths is None else row.target[:, : row.target_lengths[0]]
+        output = row.output if row.lengths is None else row.output[:, : row.lengths[0]]
+        return row._replace(target=target, output=output).selected()
 
 
 class Scored(NamedTuple):
@@ -99,17 +99,18 @@ def call_model(
     afresh: bool = False,
 ) -> tuple[PaddedCall, Any, Any]:
     """Call the model on a batch, or on one window of it. Return the call, its inputs and its outputs."""
-    inputs, clocks = tf.nest.flatten(batch.x), []
+    inputs, time_axes = tf.nest.flatten(batch.x), []
     for index, (is_time, lengths) in enumerate(zip(batch_spec.timed, batch.lengths, strict=True)):
         if is_time and window is not None:
             lengths = None if lengths is None else tf.clip_by_value(lengths - window.start, 0, window.size)
             inputs[index] = inputs[index][:, window.start : window.start + window.size]
-        clocks.append(Clock(lengths) if is_time else None)
+        time_axes.append(TimeAxis(lengths) if is_time else None)
     x = tf.nest.pack_sequence_as(batch.x, inputs)
     # Batches of whole sequences have nothing to do with one another, whatever a layer's `stateful` says.
     afresh = afresh or window is not None or batch_spec.is_ragged
-    call = PaddedCall(model, None if window is None else Carry(window.carried), *[stateless] * afresh)
-    return call, x, call(x, clocks, training)
+    changes = [stateless] if afresh else []
+    call = PaddedCall(model, None if window is None else Carry(window.carried), *changes)
+    return call, x, call(x, time_axes, training)
 
 
 def run(
@@ -133,26 +134,28 @@ def run(
     part = slice(None) if window is None else slice(window.start, window.start + window.size)
     pairs, counts = [], []
     for index, (output, target, weight) in enumerate(zip(outputs, targets, weights, strict=True)):
-        clock, mask = call.clock_of(output), step_mask(call.mask_of(output))
+        time_axis, mask = call.time_axis_of(output), step_mask(call.mask_of(output))
         if batch_spec.whole[index] or id(output) in with_ctc:
             if window is not None:
                 raise ValueError(
                     "A loss over whole sequences cannot be cut into windows. Train without `window`."
                 )
-            pairs.append(_whole(target, output, weight, clock, mask, batch.target_lengths[index]))
+            pairs.append(_whole(target, output, weight, time_axis, mask, batch.target_lengths[index]))
             counts.append(size)
             continue
-        if clock is not None:
+        if time_axis is not None:
             target = target[:, part]
             if weight is not None:
                 weight = weight[:, part] if weight.shape.rank > 1 else _for_each_step(weight, output)
-        stepwise = clock is not None or (mask is not None and mask.shape.rank > 1 and target.shape.rank > 1)
-        keep = rows.without_padding(mask, clock and clock.lengths, output) if stepwise else None
+        stepwise = time_axis is not None or (
+            mask is not None and mask.shape.rank > 1 and target.shape.rank > 1
+        )
+        keep = rows.without_padding(mask, time_axis and time_axis.lengths, output) if stepwise else None
         if stepwise and keep is not None and weight is not None and weight.shape.rank == 1:
             weight = _for_each_step(weight, output)
         if window is not None and not stepwise:  # a sequence is scored in the window where it ends
             inputs = zip(nests.flatten(batch.x), batch.lengths, batch_spec.timed, strict=True)
-            ends = [rows.lengths_of(Clock(lengths), x) for x, lengths, is_time in inputs if is_time]
+            ends = [rows.lengths_of(TimeAxis(lengths), x) for x, lengths, is_time in inputs if is_time]
             remaining = tf.reduce_max(ends, axis=0) - window.start
             keep = (remaining > 0) & (remaining <= window.size)
         pairs.append(Pair(target, output, weight, keep))
@@ -162,10 +165,10 @@ def run(
 
 
 def _whole(
-    target: Any, output: Any, weight: Any, clock: Clock | None, mask: Any, target_lengths: Any
+    target: Any, output: Any, weight: Any, time_axis: TimeAxis | None, mask: Any, target_lengths: Any
 ) -> Pair:
     """Masked steps are moved behind the others, as padding."""
-    lengths = rows.lengths_of(clock or Clock(None), output)
+    lengths = rows.lengths_of(time_axis or TimeAxis(None), output)
     if mask is not None:
         order, counts = masks.packing(rows.without_padding(mask, lengths, output))
         output, lengths = rows.take_steps(output, order), counts[:, -1]
@@ -184,7 +187,9 @@ def count_classes(model: keras.Model, data: Data) -> Counter[int]:
 
     def classes(*flat: tf.Tensor) -> tf.Tensor:
         with private.without_updates(model):
-            scored = run(model, nests.pack(specs, flat), data.batch_spec, None, False, None)
+            scored = run(
+                model, nests.pack(specs, flat), data.batch_spec, None, training=False, class_weight=None
+            )
         private_tf.build_loss(model, scored.batch.y, scored.y_pred)
         found = class_weights.classes_of(scored.batch.y, scored.y_pred)
         keep = scored.pairs[0].keep if scored.pairs else None

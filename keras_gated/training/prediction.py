@@ -17,12 +17,14 @@ def compile_prediction(model: keras.Model, batch_spec: BatchSpec) -> Callable[[B
     form = batch_spec.specs._replace(y=None, weight=None, target_lengths=())
 
     def run(*flat: tf.Tensor) -> Any:
-        call, _, outputs = call_model(model, nests.pack(form, flat), batch_spec, None, False, afresh=True)
-        clocks = map(call.clock_of, keras.tree.flatten(outputs))
+        call, _, outputs = call_model(
+            model, nests.pack(form, flat), batch_spec, None, training=False, afresh=True
+        )
+        time_axes = map(call.time_axis_of, keras.tree.flatten(outputs))
         widened = nests.each(
             lambda y: tf.cast(y, tf.float32) if y.dtype.is_floating and y.dtype.size < 4 else y, outputs
         )
-        return widened, [clock and clock.lengths for clock in clocks]
+        return widened, [time_axis and time_axis.lengths for time_axis in time_axes]
 
     function = tf.function(run, autograph=False).get_concrete_function(*nests.flatten(form))
 
@@ -30,9 +32,9 @@ def compile_prediction(model: keras.Model, batch_spec: BatchSpec) -> Callable[[B
         outputs, lengths = function(*map(tf.convert_to_tensor, nests.flatten((batch.x, batch.lengths))))
         columns = [
             [y[row, ...] for row in range(len(y))]
-            if own is None
-            else [r[:n] for r, n in zip(y, own.numpy(), strict=True)]
-            for y, own in zip(map(np.array, keras.tree.flatten(outputs)), lengths, strict=True)
+            if counts is None
+            else [r[:n] for r, n in zip(y, counts.numpy(), strict=True)]
+            for y, counts in zip(map(np.array, keras.tree.flatten(outputs)), lengths, strict=True)
         ]
         like = list(outputs) if isinstance(outputs, tuple) else outputs
         return [keras.tree.pack_sequence_as(like, row) for row in zip(*columns, strict=True)]

@@ -36,8 +36,8 @@ class Column:
             forms = [(row.ndim, row.shape[1:] if row.ndim == 2 else ()) for row in self._rows]
             odd = next((i for i, form in enumerate(forms) if form != forms[0]), None)
             if odd is not None:
-                own, usual = self._rows[odd].shape, self._rows[0].shape
-                raise ValueError(f"Record {odd} of {name} has the shape {own}, but record 0 has {usual}.")
+                shape, usual = self._rows[odd].shape, self._rows[0].shape
+                raise ValueError(f"Record {odd} of {name} has the shape {shape}, but record 0 has {usual}.")
             shapes = np.array([row.shape for row in self._rows], int)
             dtype = np.result_type(*{row.dtype for row in self._rows if row.size} or [float])
         if not len(shapes):

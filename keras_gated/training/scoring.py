@@ -45,12 +45,12 @@ class Scoring:
 
         def share(index: int, loss: Any, y: Any, output: Any, weight: Any) -> tf.Tensor:
             pair, count = known.get(id(output), (Pair(y, output, weight), size))
-            own = (
+            compute = (
                 loss
                 if pair.lengths is None
                 else losses.over_sequences(loss, pair.lengths, pair.target_lengths)
             )
-            count, value = tf.cast(count, tf.float32), tf.cast(own(y, output, weight), tf.float32)
+            count, value = tf.cast(count, tf.float32), tf.cast(compute(y, output, weight), tf.float32)
             replicas = tf.distribute.get_replica_context().num_replicas_in_sync
             if replicas > 1 and loss.reduction != "sum":  # Keras takes the mean of the replicas' means
                 is_by_weight = loss.reduction == "mean_with_sample_weight" and weight is not None
@@ -61,7 +61,7 @@ class Scoring:
 
         if arguments[1] is not None and pairs:
             private_tf.build_loss(model, *arguments[1:3])
-        changes = private.loss_change(model, lambda *own: functools.partial(share, *own)) if pairs else {}
+        changes = private.loss_change(model, lambda *loss: functools.partial(share, *loss)) if pairs else {}
         with standing_in(model, lambda layer: changes if original(layer) is model else {}) as stand_in:
             loss = private.compute_loss(stand_in, *arguments, training)
         with private_tf.unrecorded():

@@ -49,7 +49,7 @@ class TrainStep:
         self.model, self.batch_spec, self.window = model, batch_spec, window
         self.strategy, self.norm = model.distribute_strategy, means.norm if training else None
         self._class_weight = class_weight
-        self._scoring = Scoring(model, means.added, batch_spec.is_ragged or window is not None)
+        self._scoring = Scoring(model, means.added, by_steps=batch_spec.is_ragged or window is not None)
         self._form = (batch_spec.specs, tf.TensorSpec((), tf.int32), batch_spec.carried)
         specs = nests.flatten(self._form)
         with self.strategy.scope():
@@ -91,7 +91,12 @@ class TrainStep:
     def _score(self, batch: Batch, start: tf.Tensor, carried: Tensors) -> Scored:
         window = Truncation(start, self.window, carried) if self.window else None
         return objective.run(
-            self.model, batch, self.batch_spec, window, self.norm is not None, self._class_weight
+            self.model,
+            batch,
+            self.batch_spec,
+            window,
+            training=self.norm is not None,
+            class_weight=self._class_weight,
         )
 
     def _build_metrics(self, *flat: tf.Tensor) -> None:
@@ -131,12 +136,12 @@ class TrainStep:
         replicas, index = context.num_replicas_in_sync, context.replica_id_in_sync_group
         if replicas > 1:
             rows = tf.shape(nests.flatten(batch)[0])[0]
-            own = slice(rows * index // replicas, rows * (index + 1) // replicas)
-            batch, carried = nests.each(lambda x: x[own], (batch, carried))
+            shard = slice(rows * index // replicas, rows * (index + 1) // replicas)
+            batch, carried = nests.each(lambda x: x[shard], (batch, carried))
         variables = [] if self.norm is None else model.trainable_weights
         with tf.GradientTape(watch_accessed_variables=bool(variables)) as tape:
             scored = self._score(batch, start, carried)
-            loss, count = self._scoring.update(scored, self.norm is not None)
+            loss, count = self._scoring.update(scored, training=self.norm is not None)
             scaled = model.optimizer.scale_loss(loss) if variables else loss
         gradients = tape.gradient(scaled, variables) if variables else []
         loss, found = tf.reduce_sum(loss), nests.flatten(gradients)

@@ -9,16 +9,18 @@ from typing import Any, Literal
 import keras
 
 from keras_gated.common import arguments
+from keras_gated.common.types import Batches, Loss, Metric, Nested, Optimizer, Records
 from keras_gated.tables.dataset import TableDataset
 from keras_gated.training import class_weights, objective
 from keras_gated.training.analysis import DataAnalyser
 from keras_gated.training.checkpoint import Checkpoint
-from keras_gated.training.data import Data, Records, load
+from keras_gated.training.data import Data, InMemory, load
 from keras_gated.training.keras_loop import Driver, Hooks, LoopData
 from keras_gated.training.prediction import compile_prediction
 from keras_gated.training.snapshot import Snapshot
 from keras_gated.training.step import Means, TrainStep
 from keras_gated.training.table_columns import columns_of
+from serving.types import Result
 
 _ALL = slice(0, 1)
 
@@ -39,7 +41,12 @@ class Trainer:
     _traced_model: Snapshot | None
 
     def __init__(
-        self, model: keras.Model, optimizer: Any = None, loss: Any = None, metrics: Any = None, **options: Any
+        self,
+        model: keras.Model,
+        optimizer: Optimizer | None = None,
+        loss: Nested[Loss | None] = None,
+        metrics: Nested[Metric] | None = None,
+        **options: Any,
     ) -> None:
         self.model = model
         with model.distribute_strategy.scope():
@@ -63,17 +70,17 @@ class Trainer:
 
     def fit(
         self,
-        x: Any,
-        y: Any = None,
+        x: Records | Batches,
+        y: Records | None = None,
         batch_size: int | None = None,
         epochs: int = 1,
         verbose: int | str = "auto",
         callbacks: Sequence[keras.callbacks.Callback] | None = None,
         validation_split: float = 0.0,
-        validation_data: Any = None,
+        validation_data: tuple[Records, ...] | Batches | None = None,
         shuffle: bool = True,
         class_weight: Mapping[int, float] | Literal["balanced"] | None = None,
-        sample_weight: Any = None,
+        sample_weight: Records | None = None,
         initial_epoch: int = 0,
         steps_per_epoch: int | None = None,
         validation_steps: int | None = None,
@@ -112,7 +119,8 @@ class Trainer:
         self._forget_stale_traces()
         for name, value in (("steps_per_epoch", steps_per_epoch), ("checkpoint_every", checkpoint_every)):
             arguments.count(name, 1 if value is None else value)
-        split = 1 - arguments.rate("validation_split", validation_split or 0) * (validation_data is None)
+        share_held_out = arguments.rate("validation_split", validation_split or 0)
+        split = 1 - share_held_out if validation_data is None else 1
         parts, size = (x, y, sample_weight), _batch_size(x, batch_size)
         data = self._load(parts, size, window, seed if shuffle else None, slice(0, split))
         if class_weight is not None and len(class_weight) and data.batch_spec.specs.weight is not None:
@@ -120,7 +128,10 @@ class Trainer:
         if data.is_endless and steps_per_epoch is None:
             raise ValueError("The dataset never ends. Pass `steps_per_epoch`.")
         classes = self._class_weights(class_weight, data)
-        loop_data, held_out = LoopData(data, self._step(data, window, True, classes), steps_per_epoch), None
+        loop_data, held_out = (
+            LoopData(data, self._step(data, window, training=True, class_weight=classes), steps_per_epoch),
+            None,
+        )
         data.names.remember(self.model)
         if validation_data is not None or split < 1:
             parts = parts if split < 1 else keras.utils.unpack_x_y_sample_weight(validation_data)
@@ -131,7 +142,15 @@ class Trainer:
 
         callbacks = keras.tree.flatten(getattr(callbacks, "callbacks", callbacks) or [])
         steps = steps_per_epoch or data.batches
-        hooks = Hooks(callbacks, True, verbose != 0, self.model, verbose=verbose, epochs=epochs, steps=steps)
+        hooks = Hooks(
+            callbacks,
+            add_history=True,
+            add_progbar=verbose != 0,
+            model=self.model,
+            verbose=verbose,
+            epochs=epochs,
+            steps=steps,
+        )
         hooks.loop_data, hooks.every = loop_data, checkpoint_every
         if checkpoint is not None:
             settings = {
@@ -141,7 +160,7 @@ class Trainer:
                 "seed": seed,
                 "shuffle": shuffle,
             }
-            endless_steps = (steps_per_epoch or 0) * data.is_endless
+            endless_steps = (steps_per_epoch or 0) if data.is_endless else 0
             hooks.store = Checkpoint(
                 Path(checkpoint), self.model, self._means, callbacks, settings, endless_steps
             )
@@ -158,17 +177,17 @@ class Trainer:
 
     def evaluate(
         self,
-        x: Any,
-        y: Any = None,
+        x: Records | Batches,
+        y: Records | None = None,
         batch_size: int | None = None,
         verbose: int | str = 0,
-        sample_weight: Any = None,
+        sample_weight: Records | None = None,
         steps: int | None = None,
         callbacks: Sequence[keras.callbacks.Callback] | None = None,
         return_dict: bool = True,
         *,
         window: int | None = None,
-    ) -> Any:
+    ) -> dict[str, float] | list[float] | float:
         """Return the loss and the metrics by name. The arguments are as in `fit` and in Keras."""
         self._forget_stale_traces()
         loop_data = self._held_out((x, y, sample_weight), _batch_size(x, batch_size), window, steps, _ALL)
@@ -179,12 +198,12 @@ class Trainer:
 
     def predict(
         self,
-        x: Any,
+        x: Records | Batches,
         batch_size: int | None = None,
         verbose: int | str = 0,
         steps: int | None = None,
         callbacks: Sequence[keras.callbacks.Callback] | None = None,
-    ) -> list[Any]:
+    ) -> list[Result]:
         """Return one result for each record, in order, as `serving.Predictor.predict` does from an export.
 
         The arguments are those of `fit` and Keras's `predict`. A stateful layer starts each record afresh.
@@ -198,17 +217,17 @@ class Trainer:
             raise ValueError("The dataset never ends. Pass `steps`.")
         predict = self._traced(repr(data.batch_spec), lambda: compile_prediction(self.model, data.batch_spec))
         hooks, results = self._callbacks(callbacks, verbose, steps or data.batches), []
-        is_cut = steps is not None and not (isinstance(data, Records) and data.batch_spec.is_ragged)
+        is_cut = steps is not None and not (isinstance(data, InMemory) and data.batch_spec.is_ragged)
         self.model.stop_predicting = False
         hooks.on_predict_begin()
         for index, batch in enumerate(itertools.islice(data.one_pass(0), steps if is_cut else None)):
             hooks.on_predict_batch_begin(index)
-            results += (own := predict(batch))
-            hooks.on_predict_batch_end(index, {"outputs": own})
+            results += (outputs := predict(batch))
+            hooks.on_predict_batch_end(index, {"outputs": outputs})
             if self.model.stop_predicting:
                 break
         hooks.on_predict_end()
-        if isinstance(data, Records):
+        if isinstance(data, InMemory):
             found = dict(zip(itertools.chain(*data.plan(None)), results, strict=False))
             return [found[index] for index in itertools.takewhile(found.__contains__, itertools.count())][
                 : steps and steps * size
@@ -217,8 +236,8 @@ class Trainer:
 
     def _refuse(self, method: str) -> None:
         """Raise ValueError if the model asks for what our own compiled step would leave out."""
-        own = getattr(self.model, method)
-        if getattr(own, "__func__", own) is not getattr(keras.Model, method):
+        bound = getattr(self.model, method)
+        if getattr(bound, "__func__", bound) is not getattr(keras.Model, method):
             raise ValueError(
                 f"The model has its own `{method}`, which `Trainer` cannot give padded batches. Use the "
                 "model's own methods, or move that code to `compute_loss` or `compute_metrics`."
@@ -241,9 +260,9 @@ class Trainer:
                 self._analyser,
                 parts,
                 arguments.count("batch_size", batch_size),
-                window is not None,
-                seed,
-                share,
+                is_truncated=window is not None,
+                seed=seed,
+                share=share,
             )
 
     def _held_out(
@@ -255,7 +274,7 @@ class Trainer:
             raise ValueError(
                 "The dataset to evaluate on never ends. Use `dataset.take(n)`, or give its steps."
             )
-        return LoopData(data, self._step(data, window, False, None), steps)
+        return LoopData(data, self._step(data, window, training=False, class_weight=None), steps)
 
     def _class_weights(self, given: Any, data: Data) -> dict[int, float] | None:
         if isinstance(given, Mapping) or given is None:

@@ -19,7 +19,7 @@ Assignments = list[tuple[keras.Variable, np.ndarray]]
 
 
 def load_arrays(
-    layer: Any,
+    layer: keras.Layer,
     kernel: ArrayLike,
     recurrent_kernel: ArrayLike,
     bias: ArrayLike | None = None,

@@ -9,13 +9,14 @@ import tensorflow as tf
 
 from keras_gated.analysis import probes
 from keras_gated.analysis.stand_ins import on_plain_loop, standing_in, stateless
+from keras_gated.common.types import Example
 from keras_gated.compat import private
 from keras_gated.layers import feature_names
 from keras_gated.layers.time_distributed import WRAPPERS
 from keras_gated.weights import stock
 
 
-def convert(model: keras.Model, *, example: Any = None) -> keras.Model:
+def convert(model: keras.Model, *, example: Example | None = None) -> keras.Model:
     """Return a copy of a Sequential or functional model with our recurrent layers in place of stock ones.
 
     The copy has its own weights and is not compiled. Its outputs are checked against the model's.

@@ -1,7 +1,7 @@
 """`load_torch_weights`: the state of PyTorch's recurrent modules."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -12,7 +12,9 @@ from keras_gated.weights import arrays
 from keras_gated.weights.gates import TORCH_ORDERS
 
 
-def load_torch_weights(layers: Any, state_dict: Mapping[str, Any], *, prefix: str = "") -> None:
+def load_torch_weights(
+    layers: keras.Layer | Sequence[keras.Layer], state_dict: Mapping[str, Any], *, prefix: str = ""
+) -> None:
     """Load the state of an `nn.RNN`, `nn.LSTM` or `nn.GRU`. Nothing is changed if any of it does not fit.
 
     Args:

@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
         for tensor in tensors:
             tokens = f", tokens 0 to {tensor.vocabulary - 1}" if tensor.vocabulary else ""
             kind = "text" if tensor.is_text else tensor.dtype
-            gaps = ", may have missing values" * tensor.allow_missing
+            gaps = ", may have missing values" if tensor.allow_missing else ""
             whole = ", whole with every push or prompt" if tensor.is_whole else ""
             print(f"  {tensor.name}: {kind} {describe_shape(tensor)}{tokens}{gaps}{whole}")
             if tensor.features:

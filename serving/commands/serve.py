@@ -93,7 +93,9 @@ def run(arguments: argparse.Namespace) -> None:
             if hasattr(signal, "SIGHUP"):
                 signal.signal(signal.SIGHUP, lambda *_: app.reload())
             host, port = listener.getsockname()[:2]
-            address = f"http{'s' * config.is_ssl}://{f'[{host}]' if ':' in host else host}:{port}"
+            address = (
+                f"{'https' if config.is_ssl else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+            )
             print(
                 f"Serving {', '.join(app.repository.models) or 'no model yet'} at {address}", file=sys.stderr
             )

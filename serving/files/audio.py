@@ -153,13 +153,13 @@ def _may_be_sound(y: Tensor, x: Tensor) -> bool:
     """Whether an output has samples, and up to 8 channels."""
     if "float" not in y.dtype or y.classes or y.shape[1:] not in [(), *((n,) for n in range(1, 9))]:
         return False
-    return y.clock is not None or y.shape[:1] in ((None,), x.shape[:1])
+    return y.time_axis is not None or y.shape[:1] in ((None,), x.shape[:1])
 
 
 def _samples_for_each(y: Tensor, engine: Engine) -> float:
     """How many samples an output has for each of the input's. If the export does not say, two trials do."""
     (x,) = engine.signature.inputs
-    if y.clock is not None or y.shape[0] is not None:
+    if y.time_axis is not None or y.shape[0] is not None:
         return math.prod(resize.scale / resize.divisor for resize in y.resizes)
     lengths = []
     for count in (x.shape[0] or _TRIAL_SAMPLES, x.shape[0] or 2 * _TRIAL_SAMPLES):

@@ -125,11 +125,11 @@ class CsvRows:
 
     def _any_rows(self, text: str, more: Iterable[str], line: int) -> _Parsed:
         """Parse a text's lines, and as many `more` as its last row needs."""
-        own, width = io.StringIO(text, newline="").readlines(), len(self._header.names)
-        reader = parser(chain(own, more), self._header.separator, self._header.is_padded)
+        physical_lines, width = io.StringIO(text, newline="").readlines(), len(self._header.names)
+        reader = parser(chain(physical_lines, more), self._header.separator, self._header.is_padded)
         rows, faults, lines = [], [], [line]
         try:
-            while reader.line_num < len(own):
+            while reader.line_num < len(physical_lines):
                 row, fault = next(reader), None
                 lines.append(line + reader.line_num)
                 if lines[-1] - lines[-2] > 1:
@@ -239,7 +239,8 @@ def _blank(cells: Sequence[pa.Array]) -> np.ndarray:
         if not blank.any():
             return blank
         return blank & (
-            (pc.binary_length(column).to_numpy() == 0) | pc.ascii_is_space(column).to_numpy(False)
+            (pc.binary_length(column).to_numpy() == 0)
+            | pc.ascii_is_space(column).to_numpy(zero_copy_only=False)
         )
 
     return functools.reduce(narrow, cells, np.ones(len(cells[0]), bool))

@@ -29,7 +29,7 @@ def read(path: Path, inputs: Sequence[Tensor], options: ReadOptions, layout: Lay
     chosen = [name for choice in choices for name in split_names(choice.rpartition("=")[2])]
     features = chosen or [name for tensor in inputs for name in tensor.features or [tensor.name]]
     if row_table.suits(inputs, options):
-        return row_table.read(open_table(path, options, [*features, "text"], False), inputs, options)
+        return row_table.read(open_table(path, options, [*features, "text"], has_time=False), inputs, options)
     return open_table(path, options, features)
 
 
@@ -71,7 +71,7 @@ def _header(lines: Sequence[str], options: ReadOptions, features: Sequence[str],
     )
     wanted, given = {*ids, *times, *map(canonical, features)}, as_names(options.columns)
     found = [
-        (number, separator, next(parser([line], separator, True, strict=False)))
+        (number, separator, next(parser([line], separator, is_padded=True, strict=False)))
         for number, line in enumerate(lines, 1)
         for separator in SEPARATORS
         if line.strip() and (separator in line or separator == ",")

@@ -115,7 +115,7 @@ def predict_file(
                 tensor.name: names for tensor, names in zip(needs.inputs, opened.features, strict=False)
             }
             report, accounts = JobReport(features, notes=opened.notes), Accounts(opened, needs.outputs)
-            arrange, keys = _arrangement(opened, needs, accounts, is_csv or opened.has_layout)
+            arrange, keys = _arrangement(opened, needs, accounts, is_flat=is_csv or opened.has_layout)
             runner = stack.enter_context(
                 runners.cluster(engine.model, task, scheduler) if scheduler else runners.local(engine, task)
             )
@@ -146,7 +146,7 @@ def predict_file(
         if is_folder:  # file by file, so that whatever else the folder holds stays
             files = sorted(file for file in drafts[0].rglob("*") if file.is_file())
             places = [targets[0] / file.relative_to(drafts[0]) for file in files]
-            _check_targets([place.resolve() for place in places], sources[:2], False)
+            _check_targets([place.resolve() for place in places], sources[:2], is_folder=False)
             drafts[:1], targets[:1] = files, places
         _publish(drafts, targets)
     return report
@@ -171,7 +171,9 @@ def _finish(
             yield shard
 
     for shard in pending:
-        shard.sign(fingerprint + ("" if task == Predict() else repr(task)), task.uses_positions)
+        shard.sign(
+            fingerprint + ("" if task == Predict() else repr(task)), with_positions=task.uses_positions
+        )
         unused.discard(shard.digest)
         restored = folder.restore(shard.digest, shard.fed)
         report.resumed += restored

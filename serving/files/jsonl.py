@@ -70,7 +70,7 @@ def read(path: Path, inputs: Sequence[Tensor], options: ReadOptions, layout: Lay
 
 def _first_keys(path: Path, options: ReadOptions, first: Tensor) -> tuple[Any, list[str], dict[str, int]]:
     """The type of the lines, their keys, and the depth of the keys that could hold the first input."""
-    allowed, rank = (dict, list, *[str] * first.is_text), len(first.shape)
+    allowed, rank = (dict, list, str) if first.is_text else (dict, list), len(first.shape)
     valid = ((line, row) for _, line, row in _lines(path, options) if isinstance(row, allowed))
     kinds: list[type] = []
     depths: dict[str, list[int]] = {}
@@ -81,7 +81,8 @@ def _first_keys(path: Path, options: ReadOptions, first: Tensor) -> tuple[Any, l
         for key in row if isinstance(row, dict) else ():
             name = key if key in depths else spelled.get(canonical(key)) or key
             depths.setdefault(name, []).append(-1 if row[key] == [] else _depth(row[key]))
-            texts.update([name] * isinstance(row[key], str))
+            if isinstance(row[key], str):
+                texts.update([name])
         if (size := size + len(line)) > FIRST_CHARACTERS:
             break
     counts = {key: sum(map(bool, found)) for key, found in depths.items()}

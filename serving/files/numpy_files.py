@@ -87,7 +87,7 @@ def read_npz(path: Path, inputs: Sequence[Tensor], options: ReadOptions, layout:
     # Arrays of (steps, 1) are sequences, though each could pass for a batch without its last axis.
     if all(len(arrays[n].shape) == len(inputs[0].shape) and arrays[n].shape[-1:] == (1,) for n in batches):
         batches = []
-    named = _has_an_array_a_feature(inputs[0], arrays, bool(id_name or lengths_name))
+    named = _has_an_array_a_feature(inputs[0], arrays, has_ids=bool(id_name or lengths_name))
     if len(inputs) == 1 and not (batches or named or options.features or options.id_column):
         each = (
             fill(Record(origin=Origin(key, f"{path.name}, array {key!r}")), inputs, [[array.whole()]])
@@ -141,7 +141,9 @@ def _is_batch(tensor: Tensor, array: _Stored) -> bool:
 
 def _padded_sides(inputs: Sequence[Tensor], record: Record, length: int) -> list[str]:
     """The ends at which a record has zeros up to its length. Sets its fault if that is neither."""
-    timed = [array for tensor, array in zip(inputs, record.arrays, strict=False) if tensor.clock is not None]
+    timed = [
+        array for tensor, array in zip(inputs, record.arrays, strict=False) if tensor.time_axis is not None
+    ]
     if type(length) is not int or not all(array.ndim and 0 <= length <= len(array) for array in timed):
         record.fault = f"its length, {length}, is not a whole number of the steps it has."
         return []
@@ -158,7 +160,8 @@ def _unpad(
     pairs = list(zip(inputs, record.arrays, strict=True))
     cuts = {
         side: [
-            x if t.clock is None else x[:length] if side == "end" else x[len(x) - length :] for t, x in pairs
+            x if t.time_axis is None else x[:length] if side == "end" else x[len(x) - length :]
+            for t, x in pairs
         ]
         for side in _padded_sides(inputs, record, length)
     }

@@ -49,7 +49,10 @@ def read(path: Path, inputs: Sequence[Tensor], options: ReadOptions, layout: Lay
             for rows, batch in part.batches(wanted, BATCH_SEQUENCES):
                 keys = labels.to_values(batch[id_name].cast(id_field.type)) if id_name else None
                 columns = [
-                    zip(*(nested.to_rows(batch[name], tensor.allow_missing) for name in names), strict=True)
+                    zip(
+                        *(nested.to_rows(batch[name], with_gaps=tensor.allow_missing) for name in names),
+                        strict=True,
+                    )
                     for tensor, names in zip(inputs, features, strict=True)
                 ]
                 for index, (row, *values) in enumerate(zip(rows, *columns, strict=True)):
@@ -79,7 +82,7 @@ def _is_long(depths: dict[str, int], inputs: Sequence[Tensor], options: ReadOpti
         return True
     if any(depths.values()):
         return False
-    if any(tensor.clock is not None or len(tensor.shape) > 1 for tensor in inputs):
+    if any(tensor.time_axis is not None or len(tensor.shape) > 1 for tensor in inputs):
         return True
     # An input of (24,) is 24 steps of one column, or a vector of 24 columns, of which the time is not one.
     vectors = [tensor for tensor in inputs if tensor.shape not in ((), (1,))]
@@ -125,7 +128,13 @@ class _Part:
                 size = max(1, min(most, BATCH_VALUES * group.num_rows // max(values, 1)))
                 for batch in reader.iter_batches(size, [index], stored, use_threads=False):
                     rows = range(rows.stop, rows.stop + batch.num_rows)
-                    yield rows, {name: self._column(own, batch, rows) for name, own in spelled.items()}
+                    yield (
+                        rows,
+                        {
+                            name: self._column(stored_name, batch, rows)
+                            for name, stored_name in spelled.items()
+                        },
+                    )
 
     def _column(self, name: str, batch: pa.RecordBatch, rows: range) -> pa.Array:
         if name in self._keys:

@@ -19,7 +19,7 @@ from serving.tables.table import Rows, Table
 
 def suits(inputs: Sequence[Tensor], options: ReadOptions) -> bool:
     """Whether the model takes text, and nothing that has steps."""
-    is_flat = all(tensor.clock is None and len(tensor.shape) < 2 for tensor in inputs)
+    is_flat = all(tensor.time_axis is None and len(tensor.shape) < 2 for tensor in inputs)
     return is_flat and any(t.is_text for t in inputs) and not (options.time_column or options.time_format)
 
 
@@ -37,8 +37,8 @@ def read(table: Table, inputs: Sequence[Tensor], options: ReadOptions) -> Source
         cells = rows.cells[name]
         if tensor.is_text:
             return [cell or None for cell in cells.to_pylist()] if tensor.is_category else cells.to_pylist()
-        found = reader.read(cells, rows.numbers, "int" in tensor.dtype)
-        is_bad = found.is_null().to_numpy(False)
+        found = reader.read(cells, rows.numbers, is_whole="int" in tensor.dtype)
+        is_bad = found.is_null().to_numpy(zero_copy_only=False)
         faults.blame(name, is_bad & ~numbers.gaps(cells) if tensor.allow_missing else is_bad, "a number")
         return found.to_pylist()
 
@@ -57,10 +57,10 @@ def read(table: Table, inputs: Sequence[Tensor], options: ReadOptions) -> Source
                 for tensor, group in zip(inputs, features, strict=True)
             ]
             position, causes = position + count, faults.causes.to_pylist()
-            for key, line, fault, *own in zip(ids, rows.numbers.tolist(), causes, *columns, strict=True):
+            for key, line, fault, *values in zip(ids, rows.numbers.tolist(), causes, *columns, strict=True):
                 fault = f"column {id_name!r} is empty. Fill it in." if key is None else fault
                 record = Record((), Origin(key, table.place(line)), fault)
-                yield record if fault else fill(record, inputs, own)
+                yield record if fault else fill(record, inputs, values)
 
     id_field = pa.field(id_name, pa.string()) if id_name else POSITIONS
     return Source(records(), table.rows, None, features, id_field, notes=table.notes)

@@ -64,11 +64,13 @@ def _csv(path: Path, schema: pa.Schema, keys: int, spreadsheet: bool) -> Iterato
 
     def as_cells(table: pa.Table) -> pa.Table:
         columns = [
-            _as_text(_label(column), spreadsheet and (not index or labels.is_text(column.type)))
+            _as_text(_label(column), spreadsheet=spreadsheet and (not index or labels.is_text(column.type)))
             for index, column in enumerate(table.columns[:keys])
         ]
-        columns += [_as_text(c, False) if labels.is_text(c.type) else c for c in table.columns[keys:]]
-        return pa.table(columns, _as_text(pa.array(schema.names), False).to_pylist())
+        columns += [
+            _as_text(c, spreadsheet=False) if labels.is_text(c.type) else c for c in table.columns[keys:]
+        ]
+        return pa.table(columns, _as_text(pa.array(schema.names), spreadsheet=False).to_pylist())
 
     with (
         path.open("wb") as file,

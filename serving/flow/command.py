@@ -81,7 +81,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _pairs(count: int) -> str:
-    return f"{count:,} pair{'s' * (count != 1)}"
+    return "1 pair" if count == 1 else f"{count:,} pairs"
 
 
 def _truths(path: Path, clip: Clip) -> dict[str, Path]:

@@ -42,5 +42,5 @@ def writing(path: Path, rate: float, max_flow: float | None) -> Iterator[Callabl
                 writer.release()
         # OpenCV reports no failure to write, so the frames are counted again.
         written = cv2.VideoCapture(str(draft), cv2.CAP_FFMPEG)
-        if sum(iter(written.grab, False)) != count:
+        if sum(iter(written.grab, False)) != count:  # noqa: FBT003
             raise ServingError(f"OpenCV could not write all of {path}. Check the disk, or write a folder.")

@@ -37,12 +37,12 @@ def plan(signature: Signature, records: Sequence[Record]) -> list[list[Record]]:
     if records[0].state and len(set(layouts := [r.state and r.state[0] for r in records])) > 1:
         keys.append(layouts)
     for position, tensor in enumerate(signature.feeds):
-        if tensor.clock is not None:
+        if tensor.time_axis is not None:
             lengths = [len(record.arrays[position]) for record in records]
             steps = list(map(max, steps, lengths, strict=True)) if position else lengths
         if tensor.is_shared:
             keys.append([record.arrays[position].tobytes() for record in records])
-        first = int(tensor.clock is not None and signature.batching == "padded")
+        first = int(tensor.time_axis is not None and signature.batching == "padded")
         if None in tensor.shape[first:]:
             keys.append([record.arrays[position].shape[first:] for record in records])
     order = sorted(range(len(records)), key=steps.__getitem__, reverse=True)
@@ -73,7 +73,7 @@ def pad(arrays: Arrays) -> tuple[np.ndarray, list[int] | None]:
     if min(lengths) == longest:
         return (arrays[0][None] if len(arrays) == 1 else np.array(arrays)), None
     zeros, parts = np.zeros((longest - min(lengths), *step), arrays[0].dtype), list[np.ndarray]()
-    gaps = {length: [zeros[: longest - length]] * (length < longest) for length in set(lengths)}
+    gaps = {length: [zeros[: longest - length]] if length < longest else [] for length in set(lengths)}
     for array, length in zip(arrays, lengths, strict=True):  # one copy of many is quicker than many of one
         parts += (array, *gaps[length])
     return np.concatenate(parts).reshape(len(arrays), longest, *step), lengths
@@ -89,18 +89,18 @@ class Sizes:
         self._outputs = [[0, 0], [0, 0]]
         for tensor in signature.outputs:
             shape = tensor.step_shape
-            self._outputs[tensor.clock is not None][None in shape] += math.prod(n or 1 for n in shape)
+            self._outputs[tensor.time_axis is not None][None in shape] += math.prod(n or 1 for n in shape)
 
     def split(self, arrays: Arrays) -> tuple[int, int, int]:
         """Return the steps, the values for each step, and the values besides."""
         steps, per_step, besides, frame = 1, 0, 0, 1
         for tensor, array in zip(self._inputs, arrays, strict=False):
-            if tensor.clock is None:
+            if tensor.time_axis is None:
                 besides += array.size
             else:
                 steps, per_step = max(steps, len(array)), per_step + math.prod(array.shape[1:])
             if self._framed:
-                axes = list(zip(array.shape, tensor.shape, strict=True))[tensor.clock is not None :]
+                axes = list(zip(array.shape, tensor.shape, strict=True))[tensor.time_axis is not None :]
                 frame = max(frame, math.prod(size for size, fixed in axes if not fixed))
         once, each = self._outputs
         per_step += self._heads * steps  # attention's scores

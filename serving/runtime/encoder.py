@@ -40,10 +40,16 @@ def encoder_of(signature: Signature) -> tuple[Signature, Cut]:
 
 def decoder_of(signature: Signature) -> tuple[Signature, Cut]:
     """The rest, which takes the context after the model's own inputs."""
-    first = 1 + max(feed.clock or 0 for feed in signature.feeds)
+    first = 1 + max(feed.time_axis or 0 for feed in signature.feeds)
     context = [
-        replace(t, clock=None if t.clock is None else clock, resizes=(), is_whole=True, allow_missing=True)
-        for clock, t in enumerate(signature.context, first)
+        replace(
+            t,
+            time_axis=None if t.time_axis is None else time_axis,
+            resizes=(),
+            is_whole=True,
+            allow_missing=True,
+        )
+        for time_axis, t in enumerate(signature.context, first)
     ]
 
     def cut(graph: onnx.GraphProto) -> None:

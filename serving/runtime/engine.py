@@ -32,7 +32,7 @@ Threads = Literal["any", "one a batch", "caller"]
 """Which threads run the batches: all as is quickest, all but only one for each batch, or the caller's."""
 
 # The steps, and the size of any other free axis, of made-up records that a sound model should take one of.
-BLANK_SIZES = ((16, 32), (120, 32), (4, 128))
+DUMMY_SIZES = ((16, 32), (120, 32), (4, 128))
 
 
 class _RefusedError(Exception):
@@ -115,10 +115,10 @@ class Engine:
                 "or for a file made elsewhere, name its `states`."
             )
 
-    def choose_output(self, name: str | None, clock: int | None = None) -> Tensor:
-        """The output of this name, or else the only one that has steps, on `clock` if that is given."""
+    def choose_output(self, name: str | None, time_axis: int | None = None) -> Tensor:
+        """The output of this name, or else the only one that has steps, on `time_axis` if that is given."""
         outputs = self.signature.outputs
-        timed = [t for t in outputs if t.clock is not None and clock in (None, t.clock)]
+        timed = [t for t in outputs if t.time_axis is not None and time_axis in (None, t.time_axis)]
         fitting = timed or outputs if name is None else [t for t in outputs if t.name == name]
         if len(fitting) != 1:
             raise ServingError(f"Say with `output=` which of {self._outputs} is meant.")
@@ -136,7 +136,7 @@ class Engine:
         for position, tensor in enumerate(self.signature.feeds):
             feeds[tensor.name] = arrays[position][None]
         try:
-            blocks, states = self._call(self.model.wide, feeds, state is not None)
+            blocks, states = self._call(self.model.wide, feeds, carried=state is not None)
         except _RefusedError:
             return self.run_alone(Record(arrays, state=state))
         return [block[0, ...] for block in blocks], states[0] if states else self.initial
@@ -167,7 +167,7 @@ class Engine:
         def work(rows: slice) -> None:
             feeds = {tensor.name: check_values(tensor, np.asarray(block[rows]))}
             feeds |= self._state_feeds(states[rows] or [self.initial] * len(block[rows]))
-            blocks, carried = self._call(session, feeds, bool(states))
+            blocks, carried = self._call(session, feeds, carried=bool(states))
             results[rows] = self._arranged([_trim(y, None) for y in blocks])
             if states:
                 after[rows] = carried
@@ -237,13 +237,13 @@ class Engine:
         except _RefusedError as error:
             raise self._broken(error) from error
 
-    def blanks(self) -> Iterator[Arrays]:
+    def dummies(self) -> Iterator[Arrays]:
         """Made-up records of zeros, one of which a sound model should take."""
-        for steps, size in BLANK_SIZES:
+        for steps, size in DUMMY_SIZES:
             yield [
                 np.zeros(
                     [
-                        n or (size if axis or t.clock is None else max(steps, t.min_steps, t.min_total))
+                        n or (size if axis or t.time_axis is None else max(steps, t.min_steps, t.min_total))
                         for axis, n in enumerate(t.shape)
                     ],
                     t.dtype,
@@ -271,14 +271,14 @@ class Engine:
     def pad(
         self, batch: Sequence[Record], checked: bool = False
     ) -> tuple[dict[str, np.ndarray], dict[int | None, list[int]]]:
-        """Return a batch's feeds, and the rows' lengths on each clock where they differ."""
+        """Return a batch's feeds, and the rows' lengths on each time axis where they differ."""
         feeds = {}
         ragged: dict[int | None, list[int]] = {}
         for position, tensor in enumerate(self.signature.feeds):
             block, lengths = batching.pad([record.arrays[position] for record in batch])
             feeds[tensor.name] = block if checked else check_values(tensor, block)
             if lengths:
-                ragged[tensor.clock] = lengths
+                ragged[tensor.time_axis] = lengths
                 if tensor.lengths:
                     feeds[tensor.lengths] = np.array(lengths, np.int32)
         if self._states:
@@ -309,17 +309,17 @@ class Engine:
 
     def _run_batch(self, session: Any, batch: Sequence[Record], checked: bool, last_step: bool) -> None:
         feeds, ragged = self.pad(batch, checked)
-        blocks, states = self._call(session, feeds, batch[0].state is not None)
+        blocks, states = self._call(session, feeds, carried=batch[0].state is not None)
         columns = []
         counts = dict(zip(self._counts, blocks[len(self._outputs) :], strict=True))
         for tensor, block in zip(self.signature.outputs, blocks, strict=False):
-            lengths = ragged.get(tensor.clock)
+            lengths = ragged.get(tensor.time_axis)
             if tensor.counts:
                 lengths = counts[tensor.counts].tolist()
             elif lengths and tensor.resizes:
                 lengths = resized(np.array(lengths), tensor.resizes).tolist()
             rows = _trim(block, lengths)
-            if last_step and tensor.clock is not None:
+            if last_step and tensor.time_axis is not None:
                 rows = [row[-1, ...].copy() if len(row) else row for row in rows]
             columns.append(rows)
         for record, outputs in zip(batch, zip(*columns, strict=True), strict=True):
@@ -351,17 +351,17 @@ class Engine:
         cause = None
         for record in suspects:
             try:
-                self._run_batch(session, [record], False, last_step)
+                self._run_batch(session, [record], checked=False, last_step=last_step)
             except _RefusedError as error:
                 cause = error
                 record.fault = f"the model cannot run on shapes {[a.shape for a in record.arrays]}: {error}"
         if cause is None:
             return
         for arrays in chain(
-            islice((record.arrays for record in records if record.outputs), 1), self.blanks()
+            islice((record.arrays for record in records if record.outputs), 1), self.dummies()
         ):
             with suppress(_RefusedError):
-                return self._run_batch(session, [Record(arrays)], False, False)
+                return self._run_batch(session, [Record(arrays)], checked=False, last_step=False)
         raise self._broken(cause) from cause
 
     def _broken(self, cause: Exception) -> SessionError:

@@ -15,7 +15,7 @@ from serving.runtime.decoding.rollout import Feedback, Rollout, Search
 from serving.runtime.engine import Engine, Threads
 from serving.runtime.generation import Continue, batches_of
 from serving.runtime.records import Record, check_values
-from serving.signature import OWN_CLOCK, Tensor
+from serving.signature import NEW_TIME_AXIS, Tensor
 
 
 class _Columns(NamedTuple):
@@ -64,8 +64,10 @@ class Forecast(Continue):
             return super().inputs(engine)
         is_named = self.known or self._targets(engine)
         features = tuple(source.features[index] for index in known) if is_named else ()
-        clock = 1 + max(tensor.clock or 0 for tensor in inputs)
-        future = Tensor("future", source.dtype, (None, len(known)), clock, features=features, is_future=True)
+        time_axis = 1 + max(tensor.time_axis or 0 for tensor in inputs)
+        future = Tensor(
+            "future", source.dtype, (None, len(known)), time_axis, features=features, is_future=True
+        )
         return [*super().inputs(engine), replace(future, allow_missing=source.allow_missing)]
 
     def total_steps(self, engine: Engine, steps: int) -> int:
@@ -82,14 +84,19 @@ class Forecast(Continue):
             shape = shape or (math.prod(size or horizon for size in chosen.shape) // horizon,)
             return [
                 replace(
-                    chosen, name="forecast", shape=(None, *shape), clock=OWN_CLOCK, resizes=(), counts=None
+                    chosen,
+                    name="forecast",
+                    shape=(None, *shape),
+                    time_axis=NEW_TIME_AXIS,
+                    resizes=(),
+                    counts=None,
                 )
             ]
         feedback, predicted = self.feedback(engine), self._columns(engine).predicted
         source, shape = feedback.input, (len(predicted),) if predicted else feedback.input.step_shape
         features = next((t.features for t in engine.signature.inputs if t.name == source.name), ())
         names = tuple(features[index] for index in predicted) if predicted and features else features
-        return [Tensor("forecast", feedback.output.dtype, (None, *shape), OWN_CLOCK, targets=names)]
+        return [Tensor("forecast", feedback.output.dtype, (None, *shape), NEW_TIME_AXIS, targets=names)]
 
     def read(self, engine: Engine, records: Sequence[Record], threads: Threads) -> None:
         signature = engine.signature
@@ -187,7 +194,7 @@ def _direct_horizon(engine: Engine) -> int:
     if not (signature.layout and signature.layout.horizon):
         return 0
     output, *others = signature.outputs
-    stepped = [tensor for tensor in signature.inputs if tensor.window or tensor.clock is not None]
+    stepped = [tensor for tensor in signature.inputs if tensor.window or tensor.time_axis is not None]
     is_next_step = (
         len(stepped) == 1 and set(output.targets) <= set(stepped[0].features) and not output.classes
     )

@@ -266,20 +266,22 @@ class _Trial:
         return found | {output: inputs[name] for name, output in states.items()}
 
     def signature(self, inputs: Axes, outputs: Axes, states: Mapping[str, str], reason: str) -> Signature:
-        clocks: dict[object, int] = {}  # by the name of an input's free first axis
+        time_axes: dict[object, int] = {}  # by the name of an input's free first axis
         tensors = {}
         for x in self.inputs:
             shape = _without(x.shape, inputs[x.name])
             is_timed = bool(shape) and not isinstance(shape[0], int) and x.name not in states
-            clock = clocks.setdefault(shape[0] or x.name, len(clocks)) if is_timed else None
+            time_axis = time_axes.setdefault(shape[0] or x.name, len(time_axes)) if is_timed else None
             tensors[x.name] = Tensor(
-                x.name, x.dtype.name, _sizes(shape), clock, is_shared=inputs[x.name] is None
+                x.name, x.dtype.name, _sizes(shape), time_axis, is_shared=inputs[x.name] is None
             )
         carried = [
             State(name, output, tensors[name].dtype, tensors[name].shape) for name, output in states.items()
         ]
         results = [
-            y for y in self._output_tensors(inputs, outputs, bool(clocks)) if y.name not in states.values()
+            y
+            for y in self._output_tensors(inputs, outputs, is_timed=bool(time_axes))
+            if y.name not in states.values()
         ]
         return Signature(
             inputs=tuple(tensor for name, tensor in tensors.items() if name not in states),
@@ -323,7 +325,7 @@ def _with_lengths_shown(model: onnx.ModelProto) -> Any:
         graph.output.append(onnx.helper.make_tensor_value_info(steps, onnx.TensorProto.INT64, []))
     content = model.SerializeToString()
     del graph.node[sizes[0] :], graph.output[sizes[1] :]
-    return start(content, session_options(1, False))
+    return start(content, session_options(1, is_shared=False))
 
 
 def _with_scales(x: np.ndarray, axis: int | None) -> np.ndarray:

@@ -18,7 +18,7 @@ from serving.runtime.decoding.scores import likeliest
 from serving.runtime.engine import Engine, Threads
 from serving.runtime.records import Record, describe_shape
 from serving.runtime.tasks import Task
-from serving.signature import OWN_CLOCK, Tensor
+from serving.signature import NEW_TIME_AXIS, Tensor
 
 # A batch has enough beams to pay for reading the weights, and enough scores to pay for Python's part.
 GOOD_BEAMS, GOOD_SCORES = 80, 2**15
@@ -164,7 +164,7 @@ class Generate(Continue):
             )
         if self.stop_token is not None and self.stop_token not in range(size):
             raise ServingError(f"stop_token must be a token from 0 to {size - 1}, not {self.stop_token!r}.")
-        return self.spelling(engine).tensors(Tensor("tokens", "int64", (None,), OWN_CLOCK))
+        return self.spelling(engine).tensors(Tensor("tokens", "int64", (None,), NEW_TIME_AXIS))
 
     def spelling(self, engine: Engine) -> Spelling:
         feedback = self.feedback(engine)
@@ -176,7 +176,9 @@ class Generate(Continue):
             size = feedback.output.shape[-1] or 1
             most = max(max(GOOD_BEAMS, GOOD_SCORES // size) // self.beam_size, 1)
         outputs = self.spelling(engine).outputs
-        return (Rollout(feedback, own, self._search, outputs) for own in batches_of(feedback, records, most))
+        return (
+            Rollout(feedback, batch, self._search, outputs) for batch in batches_of(feedback, records, most)
+        )
 
     def _search(self, rollout: Rollout, scores: np.ndarray) -> Search:
         """Turn the tokens that are chosen into steps of the model's input."""
@@ -198,7 +200,7 @@ class Generate(Continue):
     def _sample(self, rollout: Rollout, scores: np.ndarray) -> Search:
         count, places, sample = len(scores), np.arange(len(scores)), None
         if self._temperature:
-            seeds = [sampling.own_seed(self.seed, record.position) for record in rollout.records]
+            seeds = [sampling.record_seed(self.seed, record.position) for record in rollout.records]
             sample = sampling.Sampler(self._temperature, self.top_k, seeds)
         for step in range(1, self.max_tokens + 1):
             best = likeliest(scores)

@@ -18,6 +18,7 @@ from serving.runtime.records import Record, as_records, describe_shape, raise_fi
 from serving.runtime.session import Providers
 from serving.runtime.streams import Stream, packed_state, push_many
 from serving.runtime.tasks import DecodeCtc, Predict, Task
+from serving.types import DataFrame, Label, Records, Result, StateValues
 
 
 class Predictor:
@@ -52,7 +53,7 @@ class Predictor:
         self._engine = Engine(Model(path, threads, LoadOptions(providers, kernel, states)))
         self.signature = self._engine.signature
 
-    def predict(self, sequences: Any) -> list[Any]:
+    def predict(self, sequences: Records) -> list[Result]:
         """Return one result for each record, in order.
 
         Args:
@@ -81,7 +82,9 @@ class Predictor:
             return ran[0]
         return engine.results(engine.run(engine.records(sequences)))
 
-    def classify(self, records: Any, *, output: str | None = None, with_tokens: bool = False) -> list[Any]:
+    def classify(
+        self, records: Records, *, output: str | None = None, with_tokens: bool = False
+    ) -> list[Label]:
         """Return the name of each record's likeliest class, or if the output has steps, a list of names.
 
         Where an output gives several labels at once, a list of those above its threshold stands for a name.
@@ -107,7 +110,7 @@ class Predictor:
         return names
 
     def decode_ctc(
-        self, records: Any, beam_size: int = 1, blank: int = 0, *, output: str | None = None
+        self, records: Records, beam_size: int = 1, blank: int = 0, *, output: str | None = None
     ) -> list[np.ndarray]:
         """Return each record's labels as an int64 array, from a model that was trained with CTC.
 
@@ -119,14 +122,14 @@ class Predictor:
         """
         return self._complete(DecodeCtc(beam_size, blank, output=output), records)
 
-    def stream(self, state: Any = None) -> Stream:
+    def stream(self, state: Stream | StateValues | None = None) -> Stream:
         """Start a live sequence on a streaming export, from its initial state or from `state`."""
         stream = Stream(self._engine)
         if state is not None:
             stream.state = state
         return stream
 
-    def push(self, streams: Sequence[Stream], chunks: Any) -> list[Any]:
+    def push(self, streams: Sequence[Stream], chunks: Records) -> list[Result]:
         """Advance many streams in one batched call, and return each one's result.
 
         `chunks` holds a chunk of any length for each stream, in any form that `predict` takes. Streams
@@ -136,14 +139,14 @@ class Predictor:
 
     def generate(
         self,
-        prompts: Any,
+        prompts: Records,
         max_tokens: int,
         *,
         temperature: float | None = None,
         top_k: int | None = None,
         stop_token: int | None = None,
         seed: int | Sequence[int] | None = None,
-        states: Sequence[Any] | None = None,
+        states: Sequence[Stream | StateValues] | None = None,
         output: str | None = None,
         beam_size: int = 1,
         length_penalty: float = 0.0,
@@ -183,11 +186,11 @@ class Predictor:
 
     def forecast(
         self,
-        histories: Any,
+        histories: Records,
         steps: int,
         *,
-        future: Any = None,
-        states: Sequence[Any] | None = None,
+        future: Records | None = None,
+        states: Sequence[Stream | StateValues] | None = None,
         output: str | None = None,
     ) -> list[np.ndarray]:
         """Return the next `steps` steps of each history.
@@ -233,9 +236,9 @@ class Predictor:
                 record.arrays = [next(parts[tensor.is_future]) for tensor in inputs]
         return self._run(task, records, states)
 
-    def predict_table(
-        self, table: Any, *, steps: int | None = None, skip_bad: bool = False, **options: Any
-    ) -> Any:
+    def predict_table[Table: DataFrame](
+        self, table: Table, *, steps: int | None = None, skip_bad: bool = False, **options: Any
+    ) -> Table:
         """Run a long table, and return one of the same library with ids, times and named results.
 
         An export that was made with `table=` needs no options. If it has a horizon, each series is forecast

@@ -82,9 +82,9 @@ def raise_first_fault(records: Iterable[Record]) -> None:
 def describe_shape(tensor: Tensor) -> str:
     """Spell a record's shape for people, such as `(steps, 12)`."""
     axes = ["any" if size is None else str(size) for size in tensor.shape]
-    if tensor.clock is not None and tensor.shape[0] is None:
+    if tensor.time_axis is not None and tensor.shape[0] is None:
         axes[0] = "steps"
-    return f"({', '.join(axes)}{',' * (len(axes) == 1)})"
+    return f"({axes[0]},)" if len(axes) == 1 else f"({', '.join(axes)})"
 
 
 def check_record(inputs: Sequence[Tensor], record: Any, layout: Layout | None = None) -> Arrays:
@@ -101,7 +101,7 @@ def check_record(inputs: Sequence[Tensor], record: Any, layout: Layout | None = 
     elif dataframes.column_names(record):
         parts = [_part_of_table(tensor, record) for tensor in inputs]
         require_one_time_axis(
-            [t for t, part in zip(inputs, parts, strict=True) if len(t.shape) > 1 or t.clock is not None]
+            [t for t, part in zip(inputs, parts, strict=True) if len(t.shape) > 1 or t.time_axis is not None]
         )
         record = parts
     elif not isinstance(record, tuple | list) or len(record) != len(inputs):
@@ -110,7 +110,7 @@ def check_record(inputs: Sequence[Tensor], record: Any, layout: Layout | None = 
             f"{[t.name for t in inputs]}, or a dict by those names."
         )
     arrays = [check_array(tensor, value) for tensor, value in zip(inputs, record, strict=True)]
-    check_clocks(inputs, arrays)
+    check_time_axes(inputs, arrays)
     return arrays
 
 
@@ -120,7 +120,7 @@ def as_records(inputs: Sequence[Tensor], given: Any, layout: Layout | None = Non
     Their shapes fit the model. Their values are left for `Engine.run` to check, on all its threads.
     """
     if len(inputs) > 1 and not isinstance(given, Mapping) and dataframes.column_names(given):
-        given = {tensor.name: _column_of_records(tensor, given, False) for tensor in inputs}
+        given = {tensor.name: _column_of_records(tensor, given, is_alone=False) for tensor in inputs}
     if isinstance(given, Mapping):
         columns = [_each_record(t, c) for t, c in zip(inputs, _by_name(inputs, given), strict=True)]
         if len(counts := {len(column) for column in columns}) > 1:
@@ -142,7 +142,7 @@ def _each_record(tensor: Tensor, batch: Any) -> list[Any]:
     if type(batch) is list:
         return batch
     if not isinstance(batch, np.ndarray) and dataframes.column_names(batch):
-        batch = _column_of_records(tensor, batch, True)
+        batch = _column_of_records(tensor, batch, is_alone=True)
     batch = batch.to_pylist() if hasattr(batch, "to_pylist") else batch
     if isinstance(batch, str | bytes) or not isinstance(batch, Iterable):
         raise ServingError(f"Expected a list of records, not {type(batch).__name__}.")
@@ -153,22 +153,22 @@ def _column_of_records(tensor: Tensor, table: Any, is_alone: bool) -> Any:
     """What an input takes from a table that has a row for each record."""
     names = dataframes.column_names(table) or []
     lists = [name for name in names if dataframes.holds_lists(table, name)]
-    own = find_column(names, tensor.name) or (
+    column = find_column(names, tensor.name) or (
         find_column(names, "text") if tensor.is_text and is_alone else None
     )
-    if len(tensor.shape) > 1 or tensor.clock is not None:
+    if len(tensor.shape) > 1 or tensor.time_axis is not None:
         if tensor.features and all(find_column(lists, name) for name in tensor.features):
             return [
                 dict(zip(tensor.features, row, strict=True))
                 for row in dataframes.lists(table, tensor.features)
             ]
-        if own not in lists and not (is_alone and len(lists) == 1):
+        if column not in lists and not (is_alone and len(lists) == 1):
             raise ServingError(_ONE_TABLE)
-        return [row for (row,) in dataframes.lists(table, [own if own in lists else lists[0]])]
-    if own in lists:
-        return [row for (row,) in dataframes.lists(table, [own])]
-    is_named = not tensor.features and (own or tensor.is_text or not is_alone)
-    return as_array(replace(tensor, features=(own or tensor.name,)) if is_named else tensor, table)
+        return [row for (row,) in dataframes.lists(table, [column if column in lists else lists[0]])]
+    if column in lists:
+        return [row for (row,) in dataframes.lists(table, [column])]
+    is_named = not tensor.features and (column or tensor.is_text or not is_alone)
+    return as_array(replace(tensor, features=(column or tensor.name,)) if is_named else tensor, table)
 
 
 def _all_fit(tensor: Tensor, values: Sequence[Any]) -> bool:
@@ -351,7 +351,7 @@ def _by_name(inputs: Sequence[Tensor], values: Mapping[str, Any]) -> list[Any]:
 
 def require_one_time_axis(inputs: Sequence[Tensor]) -> None:
     """Raise RecordError unless inputs with steps may all be fed the same rows of a table."""
-    if len({(tensor.clock, tensor.shape[0], tensor.is_future) for tensor in inputs}) > 1:
+    if len({(tensor.time_axis, tensor.shape[0], tensor.is_future) for tensor in inputs}) > 1:
         raise RecordError(
             f"the inputs {[tensor.name for tensor in inputs]} each have steps of their own, so one table "
             f"does not say which rows go to which. Export the model with `table=` and use `predict_table`, "
@@ -359,12 +359,12 @@ def require_one_time_axis(inputs: Sequence[Tensor]) -> None:
         )
 
 
-def check_clocks(inputs: Sequence[Tensor], arrays: Arrays) -> None:
+def check_time_axes(inputs: Sequence[Tensor], arrays: Arrays) -> None:
     """Raise RecordError if inputs that are read step by step together differ in length."""
     first: dict[int, tuple[str, int]] = {}
     for tensor, array in zip(inputs, arrays, strict=True):
-        if tensor.clock is not None:
-            name, steps = first.setdefault(tensor.clock, (tensor.name, len(array)))
+        if tensor.time_axis is not None:
+            name, steps = first.setdefault(tensor.time_axis, (tensor.name, len(array)))
             if len(array) != steps:
                 raise RecordError(
                     f"input {tensor.name!r} has {len(array)} steps and {name!r} has {steps}, "

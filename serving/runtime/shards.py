@@ -11,7 +11,7 @@ import xxhash
 from serving.errors import RecordError
 from serving.runtime import batching
 from serving.runtime.engine import Engine
-from serving.runtime.records import Record, check_clocks, check_shape, check_values
+from serving.runtime.records import Record, check_shape, check_time_axes, check_values
 from serving.runtime.tasks import Task
 from serving.signature import Tensor
 
@@ -88,7 +88,7 @@ def _fitted(inputs: Sequence[Tensor], records: Iterable[Record]) -> Iterator[Rec
                 if (shapes := tuple([array.shape for array in record.arrays])) not in passed:
                     for tensor, shape in zip(inputs, shapes, strict=True):
                         check_shape(tensor, shape)
-                    check_clocks(inputs, record.arrays)
+                    check_time_axes(inputs, record.arrays)
                     passed = {shapes} if len(passed) > SHARD_RECORDS else passed
                     passed.add(shapes)
                 if [array.dtype for array in record.arrays] != dtypes:

@@ -51,9 +51,10 @@ def after(times: np.ndarray, kind: pa.DataType, spacing: Spacing, steps: int | n
     if spacing.unit == "second":
         return times + steps * round(spacing.size * _TICKS[kind.unit])
     local = pc.local_timestamp(pa.array(times).view(kind)).view(pa.int64()).to_numpy() if kind.tz else times
-    days, clock = np.divmod(local, day := _DAY * _TICKS[kind.unit])
+    days, time_axis = np.divmod(local, day := _DAY * _TICKS[kind.unit])
     local = (
-        _days_after(days.astype("M8[D]"), spacing.unit, steps * int(spacing.size)).astype(int) * day + clock
+        _days_after(days.astype("M8[D]"), spacing.unit, steps * int(spacing.size)).astype(int) * day
+        + time_axis
     )
     if not kind.tz:
         return local

@@ -1,6 +1,6 @@
 """Specializes a model's graph for a push that keeps coming, such as the next frame of live audio.
 
-A stream that holds steps back computes, at every push, which steps to read and to keep. For a small chunk
+A stream with look-ahead computes, at every push, which steps to read and to keep. For a small chunk
 that takes several times as long as the model. It depends only on the chunk's shape and on the stream's
 integer counters, and those soon repeat. So for each combination that is common, a session is made in which it
 is all constants.

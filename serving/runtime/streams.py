@@ -17,6 +17,7 @@ from serving.runtime.engine import Engine
 from serving.runtime.packing import PackedState
 from serving.runtime.records import Record, check_array, check_values
 from serving.signature import Tensor
+from serving.types import RecordValue, Result, StateValues
 
 FORMAT = 1
 CHUNK_STEPS = 2**16  # of a long recording, at a time
@@ -37,7 +38,7 @@ class Stream:
         self._engine = engine
         self.reset()
 
-    def push(self, chunk: Any) -> Any:
+    def push(self, chunk: RecordValue) -> Result:
         """Feed the next steps, shaped like one record, and return their result.
 
         An output with a time axis has the steps that this chunk completes, which with strides or a look-ahead
@@ -48,15 +49,20 @@ class Stream:
         outputs, self._packed = engine.run_one(engine.arrays(chunk), self._packed)
         return engine.result(outputs)
 
-    def flush(self, chunk: Any = None) -> Any:
-        """End the sequence, after a last chunk if given. Return the steps that were held back, and reset.
+    def flush(self, chunk: RecordValue | None = None) -> Result | None:
+        """End the sequence, after a last chunk if given. Return the steps that look-ahead delayed, and reset.
 
-        If the model holds none back and there is no chunk, an output without a time axis is None.
+        If the model has no look-ahead and there is no chunk, an output without a time axis is None.
         """
         return self._engine.result(self._finish(chunk))
 
     def decode_ctc(
-        self, chunk: Any = None, blank: int = 0, *, flush: bool = False, output: str | None = None
+        self,
+        chunk: RecordValue | None = None,
+        blank: int = 0,
+        *,
+        flush: bool = False,
+        output: str | None = None,
     ) -> np.ndarray:
         """`push`, or `flush`, and return the labels that this adds, decoded greedily."""
         engine, tensor, before = self._engine, self._engine.choose_output(output), self._last_class
@@ -73,8 +79,8 @@ class Stream:
             arrays = self._engine.arrays(chunk)
         elif not signature.flush:
             self.reset()
-            return [None if tensor.clock is None else _no_steps(tensor) for tensor in signature.outputs]
-        elif any(t.clock is None or t.is_whole or None in t.shape[1:] for t in signature.feeds):
+            return [None if tensor.time_axis is None else _no_steps(tensor) for tensor in signature.outputs]
+        elif any(t.time_axis is None or t.is_whole or None in t.shape[1:] for t in signature.feeds):
             raise ServingError("This model has inputs that a flush cannot make up. Give it the last chunk.")
         else:
             arrays = list(map(_no_steps, signature.feeds))
@@ -103,7 +109,7 @@ class Stream:
         return {s.name: b[0, ...].copy() for s, b in zip(self._engine.signature.states, blocks, strict=True)}
 
     @state.setter
-    def state(self, values: Mapping[str, Any] | Sequence[Any] | np.ndarray) -> None:
+    def state(self, values: Stream | StateValues) -> None:
         self._packed, self._last_class = packed_state(self._engine, values), None
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -160,7 +166,7 @@ def run_in_chunks(engine: Engine, record: Record) -> None:
         parts.append(chunk.outputs)
         state = chunk.state or state
     columns = zip(engine.signature.outputs, *parts, strict=True)
-    record.outputs = [rows[-1] if t.clock is None else np.concatenate(rows) for t, *rows in columns]
+    record.outputs = [rows[-1] if t.time_axis is None else np.concatenate(rows) for t, *rows in columns]
 
 
 def push_many(engine: Engine, streams: Sequence[Stream], chunks: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from serving.runtime.decoding import classes, ctc
 from serving.runtime.decoding.classes import Spelling
 from serving.runtime.engine import Engine, Threads
 from serving.runtime.records import Record
-from serving.signature import OWN_CLOCK, TEXT, Tensor
+from serving.signature import NEW_TIME_AXIS, TEXT, Tensor
 
 
 class Task(ABC):
@@ -87,7 +87,7 @@ class Predict(OnePass):
             *outputs,
             *(classes.label_tensor(t, "label" if is_plain else f"{t.name}_label") for t in named),
             *(
-                [Tensor("token", TEXT, tokens.shape[:1], tokens.clock)]
+                [Tensor("token", TEXT, tokens.shape[:1], tokens.time_axis)]
                 if (tokens := engine.signature.tokens)
                 else []
             ),
@@ -120,7 +120,7 @@ class DecodeCtc(OnePass):
         check_count("beam_size", self.beam_size)
 
     def outputs(self, engine: Engine) -> Sequence[Tensor]:
-        return self._plan(engine)[2].tensors(Tensor("labels", "int64", (None,), OWN_CLOCK))
+        return self._plan(engine)[2].tensors(Tensor("labels", "int64", (None,), NEW_TIME_AXIS))
 
     def decode(self, engine: Engine, records: Sequence[Record]) -> None:
         index, blank, spelling = self._plan(engine)

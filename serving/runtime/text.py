@@ -41,7 +41,7 @@ class TextEncoder:
                 for record, tokens in zip(records, vocabulary.tokens(given), strict=True):
                     record.tokens = tokens
         for record, arrays in zip(records, zip(*columns, strict=True), strict=True):
-            record.fault = next((own.cause for own in arrays if isinstance(own, RecordError)), None)
+            record.fault = next((array.cause for array in arrays if isinstance(array, RecordError)), None)
             record.arrays = () if record.fault else (*arrays, *record.arrays[self._feeds[-1][0] + 1 :])
 
 
@@ -170,7 +170,7 @@ def streams_in_pieces(feed: Tensor, string: str) -> bool:
     joint = "" if text.split == "characters" else text.separator or " "
     words = string.split() or [string]
     pieces = [piece for piece in (words[:1], words[1:3], words[3:], words) if piece]
-    strings = [(text.separator or " ").join(piece) + " " * (not joint) for piece in pieces]
+    strings = [(text.separator or " ").join(piece) + ("" if joint else " ") for piece in pieces]
     vocabulary = _Vocabulary(replace(feed, min_steps=0), replace(text, ngrams=(1,)))
     *parts, whole = vocabulary.encode("", [np.array(s, object) for s in (*strings, joint.join(strings))])
     return text.ngrams == (1,) and np.array_equal(np.concatenate(parts), whole)

@@ -43,7 +43,7 @@ class Keys:
             return
         scheme, _, key = authorization.partition(b" ")
         digest = hashlib.sha256(key.strip()).digest()
-        matches = [hmac.compare_digest(digest, own) for own in self._digests]
+        matches = [hmac.compare_digest(digest, known) for known in self._digests]
         if scheme.lower() != b"bearer" or not any(matches):
             raise Refusal("This server needs its API key, in the header `Authorization: Bearer KEY`.", 401)
 

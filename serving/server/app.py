@@ -192,7 +192,7 @@ class Server:
         async def index(http: Request) -> Response:
             with Ticket(self._admission) as ticket:
                 body = await ticket.read(http.scope["call"].headers, http.receive)
-            return JSONResponse(self.repository.index(protocol.asks_for_ready(body)))
+            return JSONResponse(self.repository.index(only_ready=protocol.asks_for_ready(body)))
 
         async def report(http: Request) -> Response:
             self._metrics.queue.set(self._admission.requests)

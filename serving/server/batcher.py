@@ -74,7 +74,7 @@ class Batcher:
         while lane.waiting and (free := self._free_threads(lane)) > 0:
             jobs = self._take(lane, free)
             is_wide = len(jobs) == 1 and jobs[0].seconds > WIDE_SECONDS
-            is_wide = is_wide and not any(own.running or own.waiting for own in self._lanes)
+            is_wide = is_wide and not any(other.running or other.waiting for other in self._lanes)
             lane.running += 1
             self._pool.submit(self._run, asyncio.get_running_loop(), lane, jobs, is_wide)
 
@@ -122,6 +122,6 @@ class Batcher:
 def _alone(job: _Job) -> Any:
     """A job's result or its error."""
     try:
-        return job.work([job.item], False)
+        return job.work([job.item], False)  # noqa: FBT003
     except Exception as error:
         return error

@@ -167,7 +167,7 @@ class TokenEvents:
             for place, token in zip(places.tolist(), tokens.tolist(), strict=True):
                 fields: dict[str, object] = {"row": rollout.records[place].position, "token": token}
                 if self._spelling.names:
-                    fields["text"] = self._spelling.separator * (step > 0) + self._spelling.name(token)
+                    fields["text"] = (self._spelling.separator if step else "") + self._spelling.name(token)
                 events.append(self.event(**fields))
         return b"".join(events)
 

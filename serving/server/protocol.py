@@ -190,7 +190,7 @@ def encode(about: bytes, request: Request, blocks: Mapping[str, np.ndarray]) -> 
     is_binary = False
     for index, (name, block) in enumerate(blocks.items()):
         entry = {"name": name, "datatype": tensors.DATATYPES[block.dtype], "shape": block.shape}
-        text.append(b"," * (index > 0) + jsonio.dumps(entry)[:-1])
+        text.append((b"," if index else b"") + jsonio.dumps(entry)[:-1])
         binary = request.outputs.get(name, USUAL_OUTPUT).binary_data
         if request.parameters.binary_data_output if binary is None else binary:
             raw += (pieces := tensors.to_bytes(block))

@@ -95,7 +95,7 @@ class Repository:
     def _list(self) -> dict[VersionKey, Path]:
         """Every version's file, whether or not it exists. A model's folder itself has version -1."""
         entries = [((file.stem, 1), file) for file in self._files]
-        for folder in (own for parent in self._folders for own in folders_in(parent)):
+        for folder in (child for parent in self._folders for child in folders_in(parent)):
             files, ignored = served_files(folder)
             entries += [((folder.name, number), path) for number, path in ({-1: folder} | files).items()]
             for path in set(ignored) - self._ignored:
@@ -114,14 +114,14 @@ class Repository:
         seen, self._seen = self._seen, {key: _stamp(path) for key, path in found.items()}
         self._failed = {key: failure for key, failure in self._failed.items() if key in found and not at_once}
         for key, stamp in sorted(self._seen.items(), reverse=True):
-            known = [own[key][0] for own in (self._loaded, self._failed) if key in own]
+            known = [table[key][0] for table in (self._loaded, self._failed) if key in table]
             is_due = at_once or seen.get(key) == stamp
             if key[1] >= 0 and is_due and stamp not in known and (stamp or key not in self._loaded):
                 self._load(key, found[key], stamp)
         gone = [key for key in self._loaded if key not in found and (at_once or key not in seen)]
         for name, version in sorted(gone):
             # The last version stays while its model's folder does, as its successor may be on its way.
-            if (name, -1) not in found or any(own == name and n != version for own, n in self._loaded):
+            if (name, -1) not in found or any(loaded == name and n != version for loaded, n in self._loaded):
                 del self._loaded[name, version]
                 self._publish()
                 self._log(logging.INFO, "model_unloaded", model=name, version=str(version))

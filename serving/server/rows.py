@@ -25,8 +25,12 @@ class RequestRows:
     def __init__(self, model: ServedSequences, request: Request, limits: Limits) -> None:
         self.model, self.request, self._limits = model, request, limits
         task, tensors = request.task, request.tensors
-        if (rate := request.parameters.sample_rate) and (own := model.signature.sample_rate) not in (0, rate):
-            raise Refusal(f"The request's sample rate is {rate} Hz, and the model's {own} Hz. Resample it.")
+        if (rate := request.parameters.sample_rate) and (
+            expected_rate := model.signature.sample_rate
+        ) not in (0, rate):
+            raise Refusal(
+                f"The request's sample rate is {rate} Hz, and the model's {expected_rate} Hz. Resample it."
+            )
         self._inputs = inputs = task.inputs(model.engine)
         self._outputs = model.outputs if type(task) is Predict else task.outputs(model.engine)
         names = [tensor.name for tensor in inputs]
@@ -45,8 +49,8 @@ class RequestRows:
                 )
             if is_one_string:
                 blocks[names.index(tensor.name)] = block.reshape(-1, *tensor.shape)
-            if tensor.clock is not None:
-                self._steps[tensor.clock] = block.shape[1]
+            if tensor.time_axis is not None:
+                self._steps[tensor.time_axis] = block.shape[1]
         self.count = len(blocks[0])
         self.parts = [range(start, min(start + PART, self.count)) for start in range(0, self.count, PART)]
         self._charged = np.zeros(2, object) if model.engine.takes_text else None
@@ -55,7 +59,7 @@ class RequestRows:
             self._require(self.count * steps, self.count * values)
         else:
             require_within(self.count, limits.max_steps, "steps")
-            strings = (own for block in blocks if block.dtype.kind == "O" for own in block.flat)
+            strings = (string for block in blocks if block.dtype.kind == "O" for string in block.flat)
             require_within(sum(map(len, filter(None, strings))), limits.max_text, "characters")
         self._lengths = self._row_lengths() if len(tensors) > len(inputs) else {}
         self._kept: dict[str, list[tuple[np.ndarray, list[int]]]] = {}
@@ -72,7 +76,9 @@ class RequestRows:
         is_typed = self._charged is None and [block.dtype for block in self._blocks] == self.model.dtypes
         for row in part:
             arrays: Any = [
-                block[row, : lengths[tensor.clock][row]] if tensor.clock in lengths else block[row, ...]
+                block[row, : lengths[tensor.time_axis][row]]
+                if tensor.time_axis in lengths
+                else block[row, ...]
                 for tensor, block in zip(inputs, self._blocks, strict=True)
             ]
             try:
@@ -102,7 +108,7 @@ class RequestRows:
                 self._strings += sum(row.size // row.shape[-1] * min(best, row.shape[-1]) for row in rows)
                 require_within(self._strings, self._limits.max_strings, "strings")
                 rows = [classes.ranked(tensor, row, best) for row in rows]
-            lengths = [] if tensor.clock is None else list(map(len, rows))
+            lengths = [] if tensor.time_axis is None else list(map(len, rows))
             self._kept.setdefault(tensor.name, []).append(
                 (self._joined(tensor, [r[None] for r in rows]), lengths)
             )
@@ -114,12 +120,14 @@ class RequestRows:
             if not (parts := self._kept.get(tensor.name)):
                 continue
             steps, name = 0, f"{tensor.name}_lengths"
-            if tensor.clock in self._steps and not (tensor.counts and self.request.parameters.sequence_id):
-                steps = int(resized(self._steps[tensor.clock], tensor.resizes)) if self._lengths else 0
+            if tensor.time_axis in self._steps and not (
+                tensor.counts and self.request.parameters.sequence_id
+            ):
+                steps = int(resized(self._steps[tensor.time_axis], tensor.resizes)) if self._lengths else 0
             blocks[tensor.name] = self._joined(tensor, [block for block, _ in parts], steps)
             # Where an output's steps are not an input's, the client cannot know each row's.
-            is_unknown = tensor.clock not in self._steps or (tensor.resizes and self._lengths)
-            if tensor.clock is not None and (is_unknown or name in wanted):
+            is_unknown = tensor.time_axis not in self._steps or (tensor.resizes and self._lengths)
+            if tensor.time_axis is not None and (is_unknown or name in wanted):
                 counts[name] = np.array([n for _, lengths in parts for n in lengths], np.int32)
         blocks |= {name: block for name, block in counts.items() if name not in blocks}
         return {name: blocks[name] for name in wanted} if wanted else blocks
@@ -127,7 +135,7 @@ class RequestRows:
     def _joined(self, tensor: Tensor, blocks: Sequence[np.ndarray], steps: int = 0) -> np.ndarray:
         if len(blocks) == 1 and not steps:
             return blocks[0]
-        timed = tensor.clock is not None
+        timed = tensor.time_axis is not None
         if len({block.shape[1 + timed :] for block in blocks}) > 1:
             raise Refusal(f"The rows of output {tensor.name!r} differ in shape. Send them one by one.")
         if not timed:
@@ -156,7 +164,7 @@ class RequestRows:
 
     def _check_outputs(self) -> None:
         known = {tensor.name: tensor for tensor in self._outputs}
-        counts = {f"{tensor.name}_lengths" for tensor in self._outputs if tensor.clock is not None}
+        counts = {f"{tensor.name}_lengths" for tensor in self._outputs if tensor.time_axis is not None}
         for name, asked in self.request.outputs.items():
             if name not in known and name not in counts:
                 raise Refusal(f"There is no output {name!r}. The outputs are {list(known)}.")
@@ -167,12 +175,12 @@ class RequestRows:
         model, tensors = self.model, self.request.tensors
         lengths: dict[int | None, list[int]] = {}
         for name in tensors.keys() & model.lengths:
-            given, clock = tensors[name].ravel(), model.lengths[name]
+            given, time_axis = tensors[name].ravel(), model.lengths[name]
             pairs = zip(self._inputs, self._blocks, strict=True)
-            rows, steps = min(block.shape[:2] for tensor, block in pairs if tensor.clock == clock)
+            rows, steps = min(block.shape[:2] for tensor, block in pairs if tensor.time_axis == time_axis)
             if given.dtype.kind not in "iu" or len(given) != rows or given.min() < 1 or given.max() > steps:
                 raise Refusal(f"{name!r} must hold an integer from 1 to {steps} for each of the {rows} rows.")
-            if lengths.setdefault(clock, given.tolist()) != given.tolist():
+            if lengths.setdefault(time_axis, given.tolist()) != given.tolist():
                 raise Refusal(f"{name!r} disagrees with the lengths of an input that has the same steps.")
         return lengths
 

@@ -47,7 +47,7 @@ class ServedSequences(Served):
     """Any but a RAFT, with what its requests need to know of it.
 
     Attributes:
-        lengths: The clock that each optional tensor of row lengths applies to.
+        lengths: The time axis that each optional tensor of row lengths applies to.
     """
 
     def __init__(self, name: str, version: int, model: Model) -> None:
@@ -56,12 +56,12 @@ class ServedSequences(Served):
         self.inputs = [tensor.name for tensor in self.signature.inputs]
         self.dtypes = [np.dtype(tensor.dtype) for tensor in self.signature.inputs]
         self.outputs = Predict().outputs(self.engine)
-        timed = [tensor for tensor in self.signature.inputs if tensor.clock is not None]
-        clocks = {name: t.clock for t in timed for name in (t.lengths, f"{t.name}_lengths") if name}
-        if len({tensor.clock for tensor in timed}) == 1:
-            clocks["lengths"] = timed[0].clock
-        self.lengths = {name: clock for name, clock in clocks.items() if name not in self.inputs}
-        self._timed = [index for index, feed in enumerate(self.signature.feeds) if feed.clock is not None]
+        timed = [tensor for tensor in self.signature.inputs if tensor.time_axis is not None]
+        time_axes = {name: t.time_axis for t in timed for name in (t.lengths, f"{t.name}_lengths") if name}
+        if len({tensor.time_axis for tensor in timed}) == 1:
+            time_axes["lengths"] = timed[0].time_axis
+        self.lengths = {name: time_axis for name, time_axis in time_axes.items() if name not in self.inputs}
+        self._timed = [index for index, feed in enumerate(self.signature.feeds) if feed.time_axis is not None]
         self._pace = self._warm_up()
 
     def seconds(self, arrays: Arrays) -> float:
@@ -74,7 +74,7 @@ class ServedSequences(Served):
 
     def _warm_up(self) -> float:
         """Run a record of zeros, so that no request pays for the first call. Return the seconds a step."""
-        for arrays in self.engine.blanks():
+        for arrays in self.engine.dummies():
             times = []
             with suppress(SessionError):
                 for _ in range(3):

@@ -118,7 +118,7 @@ def from_json(name: str, datatype: str, shape: Sequence[int], data: JsonArray, l
         _check_shape(name, shape, [data.items()])
         if is_nested:
             _check_nesting(
-                name, shape, b",".join(own.translate(None, _ALL_BUT_STRUCTURE) for own in data.pieces())
+                name, shape, b",".join(piece.translate(None, _ALL_BUT_STRUCTURE) for piece in data.pieces())
             )
         flat = (b"[%b]" % piece.replace(b"[", b" ").replace(b"]", b" ") for piece in data.pieces())
         values = np.concatenate([_numbers(name, dtype, piece) for piece in flat])
@@ -194,7 +194,7 @@ def to_bytes(block: np.ndarray) -> list[bytes]:
     """A binary tensor, in pieces."""
     if block.dtype.kind == "O":
         return [
-            b"".join([struct.pack("<I", len(own)) + own for own in map(str.encode, piece)])
+            b"".join([struct.pack("<I", len(encoded)) + encoded for encoded in map(str.encode, piece)])
             for piece in _pieces(block)
         ]
     return [block.tobytes()] if block.nbytes <= PIECE else [piece.tobytes() for piece in _pieces(block)]
@@ -203,7 +203,7 @@ def to_bytes(block: np.ndarray) -> list[bytes]:
 def to_json(block: np.ndarray) -> list[bytes]:
     """The items of a flat JSON array, in pieces."""
     return [
-        b"," * (index > 0) + jsonio.dumps(jsonio.array(piece))[1:-1]
+        (b"," if index else b"") + jsonio.dumps(jsonio.array(piece))[1:-1]
         for index, piece in enumerate(_pieces(block))
     ]
 

@@ -58,7 +58,7 @@ def width(tensor: Tensor) -> int:
     """How many columns of plain numbers an input takes."""
     if tensor.features:
         return len(tensor.features)
-    return (tensor.shape[-1] or 1) if len(tensor.shape) > (tensor.clock is not None) else 1
+    return (tensor.shape[-1] or 1) if len(tensor.shape) > (tensor.time_axis is not None) else 1
 
 
 def choose_features(
@@ -84,24 +84,29 @@ def choose_features(
             require_column(names, c, "--features") for c in split_names(columns)
         )
     for tensor in inputs:
-        given, own = (list(map(canonical, group)) for group in (chosen.get(tensor.name, ()), tensor.features))
-        if given != own and sorted(given) == sorted(own):
+        given, expected = (
+            list(map(canonical, group)) for group in (chosen.get(tensor.name, ()), tensor.features)
+        )
+        if given != expected and sorted(given) == sorted(expected):
             raise ServingError(
                 f"--features gives {chosen[tensor.name]}, but the model takes them in the order "
                 f"{list(tensor.features)}. Leave the option out, and they are matched by name."
             )
-    return [chosen.get(t.name) or _by_default(t, len(inputs) == 1, names, candidates) for t in inputs]
+    return [
+        chosen.get(t.name) or _by_default(t, alone=len(inputs) == 1, names=names, candidates=candidates)
+        for t in inputs
+    ]
 
 
 def _by_default(
     tensor: Tensor, alone: bool, names: Sequence[str], candidates: Mapping[str, int]
 ) -> list[str]:
     option = "--features " if alone else f"--features {tensor.name}="
-    own = find_column(names, tensor.name)
+    namesake = find_column(names, tensor.name)
     whole = [name for name, rank in candidates.items() if rank == len(tensor.shape)]
     if tensor.features:
         # A column that holds the whole input has no names to match. One value a step is not such a column.
-        one = [own] if own in whole else whole if alone and len(whole) == 1 else []
+        one = [namesake] if namesake in whole else whole if alone and len(whole) == 1 else []
         is_vector = tensor.shape[-1:] == (len(tensor.features),)
         if one and is_vector and not any(find_column(names, feature) for feature in tensor.features):
             return [str(one[0])]
@@ -112,19 +117,19 @@ def _by_default(
                 f"{error} If they have other names, give those with {option}COLUMN,..."
             ) from None
     if tensor.is_text:  # any column could be read as text, so only a name will do
-        own = own or (find_column(names, "text") if alone else None)
+        namesake = namesake or (find_column(names, "text") if alone else None)
     elif alone and len(candidates) == 1:
         return list(candidates)
-    if alone and 1 < len(candidates) == width(tensor) and own not in whole:
+    if alone and 1 < len(candidates) == width(tensor) and namesake not in whole:
         csv.writer(line := io.StringIO(), lineterminator="").writerow(candidates)
         raise ServingError(
             "The export does not name its features, so the order of these columns cannot be checked. If it "
             f"is the order used in training, add:\n  --features {shlex.quote(line.getvalue())}\n"
             "An export made with `features=` needs no such option."
         )
-    if own is None:
+    if namesake is None:
         raise ServingError(
             f"Cannot tell which of the columns {list(names)} feed the input {tensor.name!r}, of "
             f"width {width(tensor)}. Name them in its order with {option}COLUMN,..."
         )
-    return [own]
+    return [namesake]

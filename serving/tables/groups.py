@@ -40,7 +40,7 @@ class Group(NamedTuple):
         kinds, is_several = [table.type_of(name) for name in columns], len(columns) > 1
         depth = max(map(nested.depth, kinds))
         spare = len(tensor.shape) - depth - is_several
-        has_steps = tensor.clock is not None or not (spare == 0 or (spare == 1 and tensor.shape[-1] == 1))
+        has_steps = tensor.time_axis is not None or not (spare == 0 or (spare == 1 and tensor.shape[-1] == 1))
         shape = tensor.shape[has_steps:]
         cell = shape[:-1] if is_several or (len(shape) == depth + 1 and shape[-1] == 1) else shape
         if len(cell) != depth or (is_several and shape[-1:] not in ((len(columns),), (None,))):
@@ -75,7 +75,7 @@ class Group(NamedTuple):
         if self.tensor.is_text:
             texts = [_as_text(name, rows.cells[name]) for name in self.columns]
             values = pa.StructArray.from_arrays(texts, list(map(str, range(len(texts)))))
-            gaps = [pc.equal(text, "").to_numpy(False) for text in texts]
+            gaps = [pc.equal(text, "").to_numpy(zero_copy_only=False) for text in texts]
         else:
             block, gaps = np.empty((count, *self.cell, len(self.columns)), self.dtype), []
             for position, name in enumerate(self.columns):
@@ -93,7 +93,9 @@ class Group(NamedTuple):
         column = converted.field("values")
         if self.tensor.is_text:
             encoded = [text.dictionary_encode() for text in column.flatten()]  # equal words are one object
-            texts = [text.dictionary.to_numpy(False)[text.indices.to_numpy()] for text in encoded]
+            texts = [
+                text.dictionary.to_numpy(zero_copy_only=False)[text.indices.to_numpy()] for text in encoded
+            ]
             return np.stack(texts, -1).reshape(len(column), *self.shape)
         size = column.type.byte_width
         content = column.buffers()[1][column.offset * size :][: len(column) * size]
@@ -104,7 +106,7 @@ class Group(NamedTuple):
     ) -> tuple[np.ndarray, np.ndarray]:
         cells, is_whole = rows.cells[name], self.dtype.kind == "i"
         read = reader.read(cells, rows.numbers, is_whole)
-        values, bad = nested.to_array(read, self.cell, self.tensor.allow_missing)
+        values, bad = nested.to_array(read, self.cell, with_gaps=self.tensor.allow_missing)
         if values.size and values.dtype.kind not in "fiub":
             raise ServingError(
                 f"Column {name!r} holds {cells.type}, not numbers. Choose columns with --features."

@@ -96,8 +96,8 @@ class _Cutter:
         self.horizon, self._added = (needs.horizon, needs.horizon) if needs.layout else (0, needs.horizon)
         self.stride = stride if self.horizon else stride or int(bool(window))
         self._has_future = any(tensor.is_future for tensor in needs.inputs)
-        clocks = {tensor.clock for tensor in needs.inputs} - {None}
-        has_steps = self._added or any(t.clock in clocks and not t.resizes for t in needs.outputs)
+        time_axes = {tensor.time_axis for tensor in needs.inputs} - {None}
+        has_steps = self._added or any(t.time_axis in time_axes and not t.resizes for t in needs.outputs)
         self.has_times = bool(has_steps and (needs.layout or (needs.has_times and not window)))
 
     def steps_done(self, block: Block) -> int:
@@ -143,7 +143,9 @@ class _Cutter:
 
     def _sliding(self, block: Block) -> Spans:
         """A block that continues a series repeats one step before its first window."""
-        starts = block.starts + (np.arange(len(block.starts)) == 0) * bool(block.before)
+        starts = block.starts.copy()
+        if block.before:
+            starts[0] += 1
         return windows.cut(Spans(starts, block.stops), self._window, 0, self.stride)
 
     def _spans(self, block: Block) -> tuple[Spans, np.ndarray | None]:

@@ -54,7 +54,7 @@ def to_block(column: pa.Array, with_gaps: bool = False) -> np.ndarray | None:
 
 def to_array(column: pa.Array, shape: tuple[int, ...], with_gaps: bool) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows as one array, and which are null or of another shape. Those become zeros."""
-    bad = column.is_null().to_numpy(False)
+    bad = column.is_null().to_numpy(zero_copy_only=False)
     present = to_block(column.drop_null(), with_gaps)
     if present is None or present.shape[1:] != shape:
         rows = to_rows(column, with_gaps)
@@ -80,7 +80,9 @@ def _regular(column: pa.Array, with_gaps: bool) -> tuple[np.ndarray, np.ndarray 
         axes = kind.permutation or range(len(kind.shape))
         return block.reshape(len(column), *kind.shape).transpose(0, *(axis + 1 for axis in axes)), None
     if not isinstance(kind, _LISTS):
-        return (column.cast(pa.float64()) if pa.types.is_decimal(kind) else column).to_numpy(False), None
+        return (column.cast(pa.float64()) if pa.types.is_decimal(kind) else column).to_numpy(
+            zero_copy_only=False
+        ), None
     if isinstance(kind, pa.FixedSizeListType):
         lengths = np.full(len(column), kind.list_size)
         items = column.values[column.offset * kind.list_size :][: len(column) * kind.list_size]

@@ -82,8 +82,8 @@ class Numbers:
 def gaps(column: pa.Array) -> np.ndarray:
     """Which cells of a column of numbers are empty, or say that they are missing."""
     if is_text(column.type):
-        return pc.match_substring_regex(column, GAP).fill_null(True).to_numpy(False)
-    return column.is_null(nan_is_null=True).to_numpy(False)
+        return pc.match_substring_regex(column, GAP).fill_null(fill_value=True).to_numpy(zero_copy_only=False)
+    return column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
 
 
 def is_prose(column: pa.Array) -> bool:

@@ -108,4 +108,4 @@ def _times(table: pa.Table, forecasts: pa.Table, names: list[str]) -> list[np.nd
     with options_as_arguments():
         reading = column.readings[0]
     parts = [reading.read(column.joined(rows.cells), rows.numbers) for rows in both.batches(names)]
-    return np.split(pa.concat_arrays(parts).cast(reading.kind).to_numpy(False), [len(table)])
+    return np.split(pa.concat_arrays(parts).cast(reading.kind).to_numpy(zero_copy_only=False), [len(table)])

@@ -19,7 +19,7 @@ from serving.tables.table import from_memory, like
 
 def predict_table(engine: Engine, task: Task, given: Any, options: ReadOptions, skip_bad: bool) -> Any:
     """See `Predictor.predict_table`."""
-    needs, parts, faults = Needs.of(engine, task, True), [], []
+    needs, parts, faults = Needs.of(engine, task, has_times=True), [], []
     with options_as_arguments():
         source = long_table.read(from_memory(given), needs, options, None)
         accounts, flatten = Accounts(source, needs.outputs), FlatResults(source, needs.outputs, needs.horizon)

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from serving.errors import ServingError
 from serving.runtime.decoding.classes import LABEL_SEPARATOR
-from serving.signature import OWN_CLOCK, TEXT, Tensor
+from serving.signature import NEW_TIME_AXIS, TEXT, Tensor
 from serving.tables import labels, nested
 from serving.tables.source import POSITIONS, Source
 
@@ -29,7 +29,7 @@ class FlatResults:
     def __init__(self, source: Source, outputs: Sequence[Tensor], horizon: int) -> None:
         self._source, self._outputs, self._horizon = source, outputs, horizon
         stepped = [tensor for tensor in outputs if self._has_steps(tensor)]
-        axes = {"horizon" if horizon and t.targets else (t.clock, t.resizes) for t in stepped}
+        axes = {"horizon" if horizon and t.targets else (t.time_axis, t.resizes) for t in stepped}
         if len(axes) > 1 or any(None in self._cell(tensor) for tensor in outputs):
             raise ServingError(
                 "This model's outputs have no fixed set of columns. Export it with those that you need, or "
@@ -55,7 +55,7 @@ class FlatResults:
             tensor, first = stepped[0]
             lengths = (
                 np.full(len(table), self._horizon)
-                if tensor.clock is None
+                if tensor.time_axis is None
                 else first.value_lengths().to_numpy()
             )
             owners = np.arange(len(table)).repeat(
@@ -88,13 +88,15 @@ class FlatResults:
         return pa.table(columns)
 
     def _has_steps(self, tensor: Tensor) -> bool:
-        return not _is_list(tensor) and (tensor.clock is not None or bool(self._horizon and tensor.targets))
+        return not _is_list(tensor) and (
+            tensor.time_axis is not None or bool(self._horizon and tensor.targets)
+        )
 
     def _cell(self, tensor: Tensor) -> tuple[int | None, ...]:
         """The shape of what one row has of an output."""
         if _is_list(tensor):
             return ()
-        if tensor.clock is not None or not self._has_steps(tensor):
+        if tensor.time_axis is not None or not self._has_steps(tensor):
             return tensor.step_shape
         if tensor.shape[:1] == (self._horizon,) and (len(tensor.shape) > 1 or self._horizon > 1):
             return tensor.shape[1:]
@@ -107,7 +109,9 @@ class FlatResults:
             ]
         while nested.depth(result.type):
             result = result.flatten()
-        block = result.to_numpy(False).reshape(-1, math.prod(size or 0 for size in self._cell(tensor)))
+        block = result.to_numpy(zero_copy_only=False).reshape(
+            -1, math.prod(size or 0 for size in self._cell(tensor))
+        )
         return [pa.array(values, result.type) for values in block.T]
 
     def _names(self, tensor: Tensor) -> list[str]:
@@ -130,4 +134,4 @@ class FlatResults:
 
 def _is_list(tensor: Tensor) -> bool:
     """Generated tokens and labels share one cell."""
-    return tensor.clock == OWN_CLOCK and tensor.dtype in ("int64", TEXT)
+    return tensor.time_axis == NEW_TIME_AXIS and tensor.dtype in ("int64", TEXT)

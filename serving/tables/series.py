@@ -59,7 +59,10 @@ class SeriesReader:
         names = [*self.ids, *self.time.names, *(name for group in self.groups for name in group.columns)]
         converted = map(self._convert, self.table.batches(list(dict.fromkeys(names))))
         batches = sort(
-            converted, [work.id_part(i) for i in range(len(self.ids))], self._database, not can_resume
+            converted,
+            [work.id_part(i) for i in range(len(self.ids))],
+            self._database,
+            whole_series=not can_resume,
         )
         held: list[pa.RecordBatch] = []
         before: Block | None = None
@@ -82,7 +85,7 @@ class SeriesReader:
         faults, columns = RowFaults(rows.cells, len(rows.numbers), rows.faults), {work.ROW: rows.numbers}
         for index, name in enumerate(self.ids):
             ids = labels.without_blanks(rows.cells[name])
-            faults.blame(name, ids.is_null().to_numpy(False), "an id", "Fill it in.")
+            faults.blame(name, ids.is_null().to_numpy(zero_copy_only=False), "an id", "Fill it in.")
             columns[work.id_part(index)] = labels.to_storage(ids)
         for index, name in enumerate(self.label_names):
             columns[work.written_time(index)] = labels.to_storage(rows.cells[name])
@@ -193,7 +196,7 @@ class Block:
         is_pair = ~self.has_no_time[:-1]
         is_pair[self.starts[1:] - 1] = False
         for index in range(len(self.reader.ids)):
-            is_pair &= self.batch[work.id_part(index)].is_valid().to_numpy(False)[1:]
+            is_pair &= self.batch[work.id_part(index)].is_valid().to_numpy(zero_copy_only=False)[1:]
         return is_pair
 
     @cached_property
@@ -205,7 +208,7 @@ class Block:
     def is_bad(self) -> np.ndarray:
         """The steps that have a `fault`."""
         is_twin = np.append(self.is_tie, False) | np.append(False, self.is_tie)
-        return is_twin | self.batch[work.FAULT].is_valid().to_numpy(False)
+        return is_twin | self.batch[work.FAULT].is_valid().to_numpy(zero_copy_only=False)
 
     def fault(self, step: int) -> tuple[int, str]:
         """What is wrong at a step, and the number of the row to blame."""

@@ -34,7 +34,7 @@ def sort(
             yield from _on_disk(chain(_drained(head), batches), batch.schema, ids, rows, database)
             return
     if count := sum(map(len, head)):
-        yield from _in_memory(head, ids, BATCH_BYTES * count // size + 1, whole_series)
+        yield from _in_memory(head, ids, BATCH_BYTES * count // size + 1, is_whole=whole_series)
 
 
 def _drained(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

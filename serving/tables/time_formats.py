@@ -54,7 +54,7 @@ def candidates(example: str, dates: str | None, columns: Sequence[str], is_numbe
             return [period.expand(name)]
     if packed := _PACKED.fullmatch(example):
         return [
-            f"%Y%m%d{packed['gap']}%H%M{'%S' * bool(packed['seconds'])}{packed['z'] or ''}{_zone(packed)}"
+            f"%Y%m%d{packed['gap']}%H%M{'%S' if packed['seconds'] else ''}{packed['z'] or ''}{_zone(packed)}"
         ]
     tokens = list(_TOKEN.finditer(re.sub(ORDINAL, r"\1", example)))
     fields = [token for token in tokens if token["number"] or _names(token, MONTHS, "%b", "%B")]
@@ -127,7 +127,7 @@ def _codes(token: re.Match[str], role: str | None) -> list[str]:
     """The ways to write a token in a format, where it is the given part of a date."""
     if token["clock"]:
         fraction = f"{token['mark']}%f" if token["mark"] else ""
-        rest = f":%M{':%S' * bool(token['seconds'])}{fraction}"
+        rest = f":%M{':%S' if token['seconds'] else ''}{fraction}"
         half = token["half"] and f"{' ' * token['half'][0].isspace()}%p"
         return [f"%I{rest}{half}{_zone(token)}" if half else f"%H{rest}{_zone(token)}"]
     if role is None:
@@ -141,7 +141,8 @@ def _codes(token: re.Match[str], role: str | None) -> list[str]:
 
 def _names(token: re.Match[str], names: list[str], short: str, full: str) -> list[str]:
     word = token[0].lower()
-    return [short] * (word in [name[:3] for name in names]) + [full] * (word in names)
+    spellings = (short, [name[:3] for name in names]), (full, names)
+    return [code for code, words in spellings if word in words]
 
 
 def _zone(match: re.Match[str]) -> str:

@@ -86,9 +86,9 @@ class TimeColumn:
         """Every reading that fits all the cells. They must then agree on each sequence's order."""
         given, kind = self._options.time_format, self.field.type
         if not self.names:
-            return [Reading(NUMBER, kind, lambda cells, _: cells, True)]
+            return [Reading(NUMBER, kind, lambda cells, _: cells, is_certain=True)]
         if pa.types.is_temporal(kind):
-            return [_typed(kind, bool(given))]
+            return [_typed(kind, is_vouched_for=bool(given))]
         if given:
             return [self._given(given)]
         if self._known_format and not self._fit(known := self._given(self._known_format)).misfit:
@@ -97,9 +97,11 @@ class TimeColumn:
             return self._without_digits()
         number = self._numbers()
         for iso in _ISO_TYPES if number.misfit and len(self.names) == 1 else ():
-            if not (fit := self._fit(Reading(ISO, iso, partial(_cast, iso), True))).misfit:
+            if not (fit := self._fit(Reading(ISO, iso, partial(_cast, iso), is_certain=True))).misfit:
                 return [fit.reading]
-        names = time_formats.candidates(self._example, self._options.dates, self.names, not number.misfit)
+        names = time_formats.candidates(
+            self._example, self._options.dates, self.names, is_number=not number.misfit
+        )
         fits = [self._fit(self._formatted(name)) for name in names]
         if fitting := [fit.reading for fit in fits if not fit.misfit]:
             is_said = bool(self._options.dates) and len(fitting) == 1 and "%y" in fitting[0].name

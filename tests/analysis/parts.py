@@ -165,7 +165,7 @@ def check_export(model, records, path, streaming=False):
     pushed = [predictor.push(streams, list(chunks)) for chunks in zip(*cut, strict=True)]
     for stream, wanted, *parts in zip(streams, expected, *pushed, strict=True):
         parts.append(stream.flush())
-        if predictor.signature.outputs[0].clock is None:
+        if predictor.signature.outputs[0].time_axis is None:
             assert_close(parts[-2] if parts[-1] is None else parts[-1], wanted, 1e-4)
         else:
             assert_close(np.concatenate(parts), wanted, 1e-4)

@@ -169,4 +169,4 @@ def _is_recurrent(layer):
 def joined(report, parts):
     """The outputs of a whole sequence, from those of its chunks."""
     columns = zip(report.signature.outputs, *parts, strict=True)
-    return [column[-1] if tensor.clock is None else np.concatenate(column) for tensor, *column in columns]
+    return [column[-1] if tensor.time_axis is None else np.concatenate(column) for tensor, *column in columns]

@@ -14,6 +14,7 @@ CASES = [
     AudioCase(seed=366, channels=1),
     AudioCase(seed=1, kind="mel", size=16, stride=6, options={"power_to_db": False}),
     AudioCase(seed=1, kind="1D", size=7, stride=3, options={"padding": "same"}),
+    AudioCase(kind="2D", stride=5),
     CrfCase(tags=3, steps=6, rows=8, masked=True),
     CrfCase(tags=5, steps=5, rows=3, forbidden=True, scale=40.0, one_hot=True),
     TranslationCase(family="LSTM", both_ways=True, masked=True, attention="heads"),

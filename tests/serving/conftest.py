@@ -17,7 +17,7 @@ tagger = export_fixture("tagger")
 forecaster = export_fixture("forecaster")
 language = export_fixture("language")
 conditioned = export_fixture("conditioned")
-clocks = export_fixture("clocks")
+time_axes = export_fixture("time_axes")
 video = export_fixture("video")
 fixed = export_fixture("fixed")
 

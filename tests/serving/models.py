@@ -69,7 +69,7 @@ def gru_nodes(source):
         next = Squeeze(hn, zero)"""
 
 
-SEQUENCE = Tensor("x", "float32", (None, WIDTH), clock=0, lengths="lengths", features=FEATURES)
+SEQUENCE = Tensor("x", "float32", (None, WIDTH), time_axis=0, lengths="lengths", features=FEATURES)
 HIDDEN = State("h", "next", "float32", (UNITS,))
 
 
@@ -97,7 +97,7 @@ def tagger(path, seed=1):
     weights = gru_weights(np.random.default_rng(seed))
     text = f"""(float[n, t, {WIDTH}] x, int32[k] lengths, float[n, {UNITS}] h)
         => (float[n, t, {UNITS}] all, float[n, {UNITS}] next) {{ {gru_nodes("x")} }}"""
-    outputs = (Tensor("all", "float32", (None, UNITS), clock=0),)
+    outputs = (Tensor("all", "float32", (None, UNITS), time_axis=0),)
     signature = Signature((SEQUENCE,), outputs, "padded", states=(HIDDEN,))
     return Export(save(path, text, signature, **weights), lambda x, h=None: gru_steps(weights, x, h))
 
@@ -139,8 +139,8 @@ def language(path, softmax=False):
         {gru_nodes("embedded")}
         logits = MatMul(all, head)
         y = {"Softmax" if softmax else "Identity"}(logits) }}"""
-    inputs = (Tensor("x", "float32", (None,), clock=0, lengths="lengths", vocabulary=VOCABULARY),)
-    outputs = (Tensor("y", "float32", (None, VOCABULARY), clock=0),)
+    inputs = (Tensor("x", "float32", (None,), time_axis=0, lengths="lengths", vocabulary=VOCABULARY),)
+    outputs = (Tensor("y", "float32", (None, VOCABULARY), time_axis=0),)
     signature = Signature(inputs, outputs, "padded", states=(HIDDEN,))
     return Export(
         save(path, text, signature, table=table, head=head, **weights),
@@ -153,7 +153,7 @@ def conditioned(path, form="dict"):
     weights = gru_weights(np.random.default_rng(4))
     text = f"""(float[n, t, {WIDTH}] x, int32[k] lengths, float[n, {UNITS}] h)
         => (float[n, t, {UNITS}] all, float[n, {UNITS}] next) {{ {gru_nodes("x")} }}"""
-    outputs = (Tensor("all", "float32", (None, UNITS), clock=0), Tensor("next", "float32", (UNITS,)))
+    outputs = (Tensor("all", "float32", (None, UNITS), time_axis=0), Tensor("next", "float32", (UNITS,)))
     signature = Signature((SEQUENCE, Tensor("h", "float32", (UNITS,))), outputs, "padded", output_form=form)
 
     def reference(x, h):
@@ -163,19 +163,19 @@ def conditioned(path, form="dict"):
     return Export(save(path, text, signature, **weights), reference)
 
 
-def clocks(path):
-    """Running sums of three inputs, of which the first two share a clock."""
+def time_axes(path):
+    """Running sums of three inputs, of which the first two share a time axis."""
     text = """(double[n, t] a, int32[n, t] b, float16[n, u] c) => (double[n, t] ab, float16[n, u] cc) {
         wide = Cast<to=11>(b)
         both = Add(a, wide)
         ab = CumSum(both, time)
         cc = Add(c, c) }"""
     inputs = (
-        Tensor("a", "float64", (None,), clock=0),
-        Tensor("b", "int32", (None,), clock=0),
-        Tensor("c", "float16", (None,), clock=1),
+        Tensor("a", "float64", (None,), time_axis=0),
+        Tensor("b", "int32", (None,), time_axis=0),
+        Tensor("c", "float16", (None,), time_axis=1),
     )
-    outputs = (Tensor("ab", "float64", (None,), clock=0), Tensor("cc", "float16", (None,), clock=1))
+    outputs = (Tensor("ab", "float64", (None,), time_axis=0), Tensor("cc", "float16", (None,), time_axis=1))
     signature = Signature(inputs, outputs, "padded", output_form="list")
     return Export(save(path, text, signature, time=np.int64(1)), lambda a, b, c: [np.cumsum(a + b), 2 * c])
 
@@ -191,8 +191,8 @@ def video(path):
         next = Add(chunk, sum)
         image = Unsqueeze(next, one)
         edges = Conv(image, kernel) }"""
-    inputs = (Tensor("x", "float32", (None, None, None), clock=0),)
-    outputs = (Tensor("y", "float32", (None,) * 3, clock=0), Tensor("edges", "float32", (1, None, None)))
+    inputs = (Tensor("x", "float32", (None, None, None), time_axis=0),)
+    outputs = (Tensor("y", "float32", (None,) * 3, time_axis=0), Tensor("edges", "float32", (1, None, None)))
     states = (State("sum", "next", "float32", (None, None)),)
     signature = Signature(inputs, outputs, "padded", states=states, output_form="list")
     kernel = np.float32([[[[1, 0], [0, -1]]]])
@@ -211,7 +211,7 @@ def mean(path, batching="equal"):
         average = ReduceMean<keepdims=0>(x, axes)
         rows = Shape<end=1>(x)
         y = Expand(average, rows) }}"""
-    inputs = (Tensor("x", "float32", (None, WIDTH), clock=0),)
+    inputs = (Tensor("x", "float32", (None, WIDTH), time_axis=0),)
     signature = Signature(inputs, (Tensor("y", "float32", ()),), batching, reason="it averages over time")
     return Export(save(path, text, signature, axes=np.int64(axes)), np.mean)
 

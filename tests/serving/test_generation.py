@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serving import ModelError, Predictor, ServingError
-from serving.runtime.decoding.sampling import Sampler, own_seed
+from serving.runtime.decoding.sampling import Sampler, record_seed
 from tests.serving import models
 from tests.serving.models import UNITS, VOCABULARY, WIDTH, assert_close, sequences
 
@@ -63,7 +63,7 @@ def test_sampling_from_a_large_vocabulary():
     chances, logits = {0: 0.1, 127: 0.2, 128: 0.3, 130: 0.15, 999: 0.25}, np.full((3000, 1000), -np.inf, "f4")
     logits[:, list(chances)] = np.log(list(chances.values()))
     drawn, counts = np.unique(
-        Sampler(1, None, [own_seed(0, row) for row in range(3000)])(logits, np.arange(3000)),
+        Sampler(1, None, [record_seed(0, row) for row in range(3000)])(logits, np.arange(3000)),
         return_counts=True,
     )
     assert drawn.tolist() == list(chances)

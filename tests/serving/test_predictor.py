@@ -56,13 +56,13 @@ def test_several_inputs_and_outputs(conditioned):
         predictor.predict({"x": xs, "h": hs[:2]})
 
 
-def test_two_clocks_and_other_types(clocks):
+def test_two_time_axes_and_other_types(time_axes):
     records = [
         (np.linspace(0, 1, t) + 1e-12, np.arange(t), np.arange(u) / 4) for t, u in [(2, 9), (7, 1), (4, 4)]
     ]
-    predictor = Predictor(clocks.path)
+    predictor = Predictor(time_axes.path)
     for (ab, cc), record in zip(predictor.predict(records), records, strict=True):
-        np.testing.assert_array_equal(ab, clocks.reference(*record)[0])
+        np.testing.assert_array_equal(ab, time_axes.reference(*record)[0])
         np.testing.assert_array_equal(cc, np.float16(2 * record[2]), strict=True)
     for bad, cause in [
         (([1, 2], [1], [1]), "'b' has 1 steps and 'a' has 2"),
@@ -163,7 +163,7 @@ def test_one_predictor_serves_several_threads(tagger):
 @quick
 @given(st.lists(st.tuples(st.integers(1, 3000), st.sampled_from([8, 64])), min_size=1, max_size=200))
 def test_batches_cover_every_record_once_and_fit_the_budget(shapes):
-    clip = Tensor("x", "float32", (None, None, None), clock=0)
+    clip = Tensor("x", "float32", (None, None, None), time_axis=0)
     clips = [np.broadcast_to(np.float32(0), (steps, side, side)) for steps, side in shapes]
     records = [Record([x], position=index) for index, x in enumerate(clips)]
     batches = batching.plan(Signature((clip,), (clip,), "padded"), records)

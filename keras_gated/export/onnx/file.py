@@ -100,16 +100,16 @@ def _declare(proto: onnx.ModelProto, signature: Signature) -> None:
     """Name the free axes."""
     shapes: dict[str, list[Any]] = {}
 
-    def axes(name: str, shape: Any, clock: int | None = None) -> list[Any]:
+    def axes(name: str, shape: Any, time_axis: int | None = None) -> list[Any]:
         free = [f"{name}_axis_{axis}" if size is None else size for axis, size in enumerate(shape, 1)]
         return (
             ["batch", *free]
-            if clock is None
-            else ["batch", f"steps_{clock}" if clock else "steps", *free[1:]]
+            if time_axis is None
+            else ["batch", f"steps_{time_axis}" if time_axis else "steps", *free[1:]]
         )
 
     for tensor in (*signature.feeds, *signature.outputs):
-        shapes[tensor.name] = axes(tensor.name, tensor.shape, None if tensor.resizes else tensor.clock)
+        shapes[tensor.name] = axes(tensor.name, tensor.shape, None if tensor.resizes else tensor.time_axis)
         shapes |= {name: ["batch"] for name in (tensor.counts, signature.flush) if name}
         if tensor.lengths:
             shapes[tensor.lengths] = [f"{tensor.lengths}_rows"]

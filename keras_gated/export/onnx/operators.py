@@ -123,7 +123,7 @@ def loops(runs: Sequence[Run], lengths: Any, is_strict: bool) -> list[Result]:
     if any(state is not None for state in states):
         filled = [state or [tf.zeros([batch, cell.units])] * len(first) for state in states]
         first = [tf.stack(parts) for parts in zip(*filled, strict=True)]
-    activations = [_ACTIVATIONS[a] for own in cells for a in _activations(own)]
+    activations = [_ACTIVATIONS[a] for cell in cells for a in _activations(cell)]
     attributes: dict[str, Any] = {"hidden_size": cell.units}
     gate = getattr(cell, "recurrent_activation", keras.activations.sigmoid)
     is_default = (cell.activation, gate) == (keras.activations.tanh, keras.activations.sigmoid)

@@ -40,7 +40,7 @@ raft (
     first, second = {stage}.prepare(frame1, frame2)
     has_count = OptionalHasElement(iterations)
     count = If(has_count) <
-        then_branch = asked () => (int64 own_count) {{ own_count = OptionalGetElement(iterations) }},
+        then_branch = asked () => (int64 given_count) {{ given_count = OptionalGetElement(iterations) }},
         else_branch = usual () => (int64 default) {{ default = Constant <value_int = {iterations}> () }}
     >
     is_warm = OptionalHasElement(initial_flow)

@@ -46,8 +46,8 @@ def mark_weights(graph: onnx.GraphProto, known: Collection[str] = ()) -> None:
         places = (_WEIGHTS | _RECURRENT).get(node.op_type, ())
         is_view = node.op_type in _VIEWS and not chosen.isdisjoint(node.output)
         chosen.update(name for at, name in enumerate(node.input) if at in places or (is_view and not at))
-    for own in (graph, *(inner for node in nodes for inner in subgraphs(node))):
-        for tensor in own.initializer:
+    for scope in (graph, *(inner for node in nodes for inner in subgraphs(node))):
+        for tensor in scope.initializer:
             if tensor.name in chosen - before_log and tensor.data_type == onnx.TensorProto.FLOAT:
                 tensor.doc_string = _MARK
 
@@ -88,7 +88,7 @@ def in_int8(values: np.ndarray, has_one_scale: bool = False) -> tuple[np.ndarray
 
 def _scaled_along(values: np.ndarray, axis: int | None) -> tuple[np.ndarray, np.ndarray, float]:
     """The integers, a scale for each place on one axis or for all, and the error of that choice."""
-    others = tuple(own for own in range(values.ndim) if own != axis)
+    others = tuple(other for other in range(values.ndim) if other != axis)
     scales = np.maximum(np.abs(values).max(others, keepdims=True) / 127, np.finfo(np.float32).tiny)
     small = np.rint(values / scales).astype(np.int8)
     is_worth_it = values.size >= MIN_GROUP * scales.size

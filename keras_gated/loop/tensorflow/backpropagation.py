@@ -47,7 +47,7 @@ def through_time(run: Run, d_outputs: Tensor, d_state: Tensors) -> list[Tensor]:
     def backward(count: Tensor, d_inputs: list[Any], d_new: Tensors, totals: Tensors) -> Any:
         given = operands_at(count, [array.read(count) for array in history])
         sources = [given[index] for index in learned]
-        with private_tf.own_tape(sources) as tape:
+        with private_tf.inner_tape(sources) as tape:
             output, new = take_step(count, given)
         results, d_results = list(new), list(d_new)
         if run.sequences:
@@ -63,8 +63,8 @@ def through_time(run: Run, d_outputs: Tensor, d_state: Tensors) -> list[Tensor]:
         )
 
     # One more element than there are steps gives even an empty array its shape.
-    blanks = [tf.reduce_sum(inputs[index][:, :0], 1) for index in fed]
-    d_inputs = [tf.TensorArray(x.dtype, steps + 1, element_shape=x.shape).write(steps, x) for x in blanks]
+    zeros = [tf.reduce_sum(inputs[index][:, :0], 1) for index in fed]
+    d_inputs = [tf.TensorArray(x.dtype, steps + 1, element_shape=x.shape).write(steps, x) for x in zeros]
     totals = [tf.zeros_like(operands[index]) for index in learned[len(fed) + len(run.state) :]]
     _, d_inputs, d_first, totals = tf.while_loop(
         lambda count, *_: count >= 0,

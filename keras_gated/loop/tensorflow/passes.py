@@ -56,7 +56,9 @@ class KernelPasses(Passes):
         saved = given
         if not given.shape[0]:  # it is empty if the forward pass was the plain one, or saw no tape
             is_there = tf.size(given, tf.int64) > 0
-            saved = tf.cond(is_there, lambda: given, lambda: self.forward(True, mask, *operands)[-1])
+            saved = tf.cond(
+                is_there, lambda: given, lambda: self.forward(tf.constant(True), mask, *operands)[-1]
+            )
         return self._run(self.backward_program, to_inputs, mask, operands, *d_results, saved)
 
     def _run(

@@ -62,7 +62,7 @@ class Passes:
         """The results of `forward`, and a `backward` for these operands, whose first call repeats nothing."""
         operands = [tf.identity(x) for x in operands]  # the same tensor may be given twice
         sources = [operands[index] for index in self.form.learned()]
-        with private_tf.own_tape(sources) as tape:
+        with private_tf.inner_tape(sources) as tape:
             results, unused = self._results(mask, operands), [tape]
 
         def backward(*given: Tensor) -> list[Tensor]:
@@ -120,7 +120,7 @@ class Accelerated:
             """For a tape that meets the finished graph."""
             skipped, last = len(op.inputs) - len(arguments), len(state) + 1
             return [None] * skipped + self._gradient(
-                None, op.inputs[skipped:], op.outputs[last], d[:last], True
+                None, op.inputs[skipped:], op.outputs[last], d[:last], to_inputs=True
             )
 
         if not tf.executing_eagerly():
@@ -142,7 +142,7 @@ class Accelerated:
         if not tf.executing_eagerly() and not taped:
             private_tf.set_gradient(found[0].op, lambda op, *d: self._second(op.inputs, d, to_inputs))
         count = len(form.recurrence.inputs)
-        unwanted = range(count if to_inputs else 0, count + len(form.state) * form.from_zero)
+        unwanted = range(count if to_inputs else 0, count + len(form.state) if form.from_zero else count)
         by_index = {i: d for i, d in zip(form.learned(), found, strict=True) if i not in unwanted}
         return [None, None, *(by_index.get(index) for index in range(self.fast.size))]
 
@@ -194,7 +194,7 @@ class Accelerated:
         """Differentiate the backward pass, on the plain loop."""
         flag, mask, *floats, saved = arguments
         floats = [tf.identity(x) for x in floats]
-        with private_tf.own_tape(floats) as tape:
+        with private_tf.inner_tape(floats) as tape:
             gradients = self._plain.taped(mask, floats[: self._plain.size])[1](flag, mask, *floats, saved)
         first = (
             0

@@ -49,7 +49,7 @@ def translate(recurrence: Recurrence, recording: Recording) -> StepGraph:
     def equations(step: StepBuilder) -> list[Pieces]:
         return list(map(_Translator(step, sources, first.dtype).whole, recording.new))
 
-    blank = StepGraph(
+    empty = StepGraph(
         rank=first.shape.rank - 2,
         inputs=[x.shape[-1] for x in recurrence.inputs],
         states=[x.shape[-1] for x in recording.states],
@@ -57,7 +57,7 @@ def translate(recurrence: Recurrence, recording: Recording) -> StepGraph:
         weights=[tuple(weight.shape) for weight in weights],
         maps=maps,
     )
-    return builder.build(blank, equations)
+    return builder.build(empty, equations)
 
 
 def _map(linear: Linear, source: int | None) -> LinearMap:
@@ -196,7 +196,7 @@ class _Translator:
                 shape = tf.TensorShape([0]) if lead else shape
             elif not x.shape.is_fully_defined():
                 self._require_last(op, op.inputs[0 if op.type == "Split" else 2], x)
-            columns = np.arange(width).reshape([1] * (x.shape.rank - 1) + [width] * bool(x.shape.rank))
+            columns = np.arange(width).reshape([*[1] * (x.shape.rank - 1), width] if x.shape.rank else [])
             taken = np.ravel(REARRANGEMENTS[op.type](tensor, columns))
             if taken.size and shape[-1:].num_elements() == taken.size and (np.diff(taken) == 1).all():
                 return self._builder.columns(value, int(taken[0]), int(taken[-1]) + 1)

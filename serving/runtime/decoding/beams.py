@@ -24,8 +24,8 @@ def search(
     def finish(totals: np.ndarray, length: int) -> None:
         worth = totals.max(1) / length**penalty
         lines = np.flatnonzero(worth > best[prompts])
-        own, rows = prompts[lines], lines * totals.shape[1] + totals[lines].argmax(1)
-        best[own], lengths[own], ends[own] = worth[lines], len(history), rows
+        ended, rows = prompts[lines], lines * totals.shape[1] + totals[lines].argmax(1)
+        best[ended], lengths[ended], ends[ended] = worth[lines], len(history), rows
 
     for length in range(1, max_tokens + 1):
         likeliest(scores)
@@ -47,6 +47,6 @@ def search(
             scores = yield history[-1]
     paths = np.zeros((count, lengths.max()), np.int64)
     for step in reversed(range(lengths.max())):
-        (tokens, sources), own = history[step], lengths > step
-        paths[own, step], ends[own] = tokens[ends[own]], sources[ends[own]]
+        (tokens, sources), is_running = history[step], lengths > step
+        paths[is_running, step], ends[is_running] = tokens[ends[is_running]], sources[ends[is_running]]
     return [path[:length] for path, length in zip(paths, lengths, strict=True)]

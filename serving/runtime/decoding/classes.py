@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from serving.errors import ModelError, RecordError
-from serving.signature import OWN_CLOCK, TEXT, Signature, Tensor, Text
+from serving.signature import NEW_TIME_AXIS, TEXT, Signature, Tensor, Text
 
 LABEL_SEPARATOR = "|"
 
@@ -26,8 +26,10 @@ def choose_output(signature: Signature, name: str | None) -> Tensor:
 def label_tensor(output: Tensor, name: str) -> Tensor:
     """The description of what `labels` returns."""
     if output.is_multilabel and len(output.shape) == 1:
-        return Tensor(name, TEXT, (None,), OWN_CLOCK)
-    return Tensor(name, TEXT, output.shape[:-1], output.clock, resizes=output.resizes, targets=output.targets)
+        return Tensor(name, TEXT, (None,), NEW_TIME_AXIS)
+    return Tensor(
+        name, TEXT, output.shape[:-1], output.time_axis, resizes=output.resizes, targets=output.targets
+    )
 
 
 def labels(output: Tensor, scores: np.ndarray) -> np.ndarray:
@@ -76,7 +78,7 @@ class Spelling:
             return cls(text.words, "" if text.split == "characters" else text.separator or " ")
         names = (name for index, name in enumerate(output.classes) if index != blank)
         are_words = any(len(name) > 1 and not name.startswith(("[", "<")) for name in names)
-        return cls(output.classes, " " * (are_words and " " not in output.classes))
+        return cls(output.classes, " " if are_words and " " not in output.classes else "")
 
     def name(self, token: int) -> str:
         name = self.names[token]

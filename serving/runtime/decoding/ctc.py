@@ -43,7 +43,10 @@ def search(scores: Sequence[np.ndarray], beam_size: int, blank: int) -> list[np.
         dict[int, np.ndarray](),
     )
     for group in (order[start : start + size] for start in range(0, len(order), size)):
-        logs = [log_probabilities(scores[index], are_probabilities(scores[index])) for index in group]
+        logs = [
+            log_probabilities(scores[index], is_probability=are_probabilities(scores[index]))
+            for index in group
+        ]
         found |= dict(zip(group, _search(logs, beam_size, blank), strict=True))
     return [found[index] for index in range(len(scores))]
 

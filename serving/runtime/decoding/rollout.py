@@ -44,25 +44,25 @@ class Feedback:
         signature = engine.signature
         timed = [tensor for tensor in signature.feeds if tensor.is_streamed]
         if len(timed) > 1 and not signature.states:  # the others may be an encoder's
-            clock = engine.choose_output(output).clock
-            timed = [tensor for tensor in timed if tensor.clock == clock] or timed
+            time_axis = engine.choose_output(output).time_axis
+            timed = [tensor for tensor in timed if tensor.time_axis == time_axis] or timed
         if (
             not timed
             and len(signature.feeds) == 1
             and signature.feeds[0].shape
             and not signature.feeds[0].text
         ):
-            timed = [replace(signature.feeds[0], clock=0)]  # of a fixed shape
+            timed = [replace(signature.feeds[0], time_axis=0)]  # of a fixed shape
         if len(timed) != 1:
             raise ModelError(
                 f"Only a model with one input that has steps can be fed its outputs, and this one has "
                 f"{[tensor.name for tensor in timed]}. Drive it with `predict` or `stream().push`."
             )
         (source,) = timed
-        chosen = engine.choose_output(output, source.clock)
-        declared = (t.window for t in signature.inputs if t.clock == source.clock)
+        chosen = engine.choose_output(output, source.time_axis)
+        declared = (t.window for t in signature.inputs if t.time_axis == source.time_axis)
         window = source.shape[0] or max(declared, default=0)
-        if signature.states and carries_steps and chosen.clock is not None:
+        if signature.states and carries_steps and chosen.time_axis is not None:
             window = 0
         runs_again = bool(window or not signature.states or signature.flush or chosen.resizes)
         least = source.shape[0] or max(source.min_steps, source.min_total if runs_again else 0)
@@ -166,7 +166,7 @@ def advance(rollouts: Sequence[Rollout], session: Any) -> None:
     if others:
         feeds = {name: np.concatenate([rollout.feeds[name] for rollout in rollouts]) for name in feeds}
     latest, *states = first.feedback.engine.step(session, feeds, first.fetched)
-    latest = latest if output.clock is None else latest[:, -1]
+    latest = latest if output.time_axis is None else latest[:, -1]
     if not others:
         return first.take(latest, states)
     bounds = pairwise([0, *accumulate(rollout.rows for rollout in rollouts)])

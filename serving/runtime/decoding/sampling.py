@@ -17,11 +17,11 @@ def check_seed(seed: Any, count: int | None = None) -> None:
     """Raise ServingError unless it is None, one seed, or a seed for each of `count` prompts."""
     seeds = list(seed) if isinstance(seed, Sequence | np.ndarray) else [0 if seed is None else seed]
     is_short = isinstance(seed, Sequence | np.ndarray) and count not in (None, len(seeds))
-    if is_short or not all(isinstance(own, int | np.integer) and own >= 0 for own in seeds):
+    if is_short or not all(isinstance(one, int | np.integer) and one >= 0 for one in seeds):
         raise ServingError("seed must be a whole number of 0 or more, or one for each of the prompts.")
 
 
-def own_seed(seed: int | Sequence[int] | None, position: int) -> np.random.SeedSequence:
+def record_seed(seed: int | Sequence[int] | None, position: int) -> np.random.SeedSequence:
     """Give each prompt randomness of its own, so that no other prompt affects its tokens."""
     if seed is None or isinstance(seed, int | np.integer):
         return np.random.SeedSequence(seed, spawn_key=(position,))

@@ -10,7 +10,7 @@ from keras_gated.layers.rnn import RNN
 from keras_gated.loop import choice, cudnn
 
 
-class WithOwnCell(RNN):
+class WithBuiltInCell(RNN):
     """An `RNN` that passes the arguments which belong to a cell on to one of `cell_class`."""
 
     cell_class: ClassVar[Any]
@@ -19,9 +19,9 @@ class WithOwnCell(RNN):
 
     def __init__(self, **kwargs: Any) -> None:
         names = [*argument_names(self.cell_class), "implementation"]
-        own = {name: kwargs.pop(name) for name in names if name in kwargs and name not in self.fixed}
-        own |= {name: kwargs[name] for name in ("dtype", "trainable") if name in kwargs}
-        super().__init__(self.cell_class(**own, **self.fixed, name=self.cell_name), **kwargs)
+        cell_options = {name: kwargs.pop(name) for name in names if name in kwargs and name not in self.fixed}
+        cell_options |= {name: kwargs[name] for name in ("dtype", "trainable") if name in kwargs}
+        super().__init__(self.cell_class(**cell_options, **self.fixed, name=self.cell_name), **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name in argument_names(self.cell_class) and hasattr(self, "cell"):
@@ -41,11 +41,11 @@ class WithOwnCell(RNN):
         return {name: value for name, value in config.items() if name != "cell" and name not in self.fixed}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> WithOwnCell:
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> WithBuiltInCell:
         return restore(cls, config)
 
 
-class WithCudnn(WithOwnCell):
+class WithCudnn(WithBuiltInCell):
     """A layer that cuDNN may run."""
 
     def __init__(self, use_cudnn: bool | str = "auto", **kwargs: Any) -> None:
