@@ -1,6 +1,10 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
+export MLFLOW_DISABLE_TELEMETRY := true
+
+# The tests need these without their dependencies, which are telemetry and PyTorch.
+BARE := openvino silero-vad tflite-micro
 
 .PHONY: demo test test-slow lint docs api notebooks serving-alone installs arm oldest newest fuzz bench
 
@@ -60,7 +64,12 @@ $(ARM)/installed: constraints.txt | $(BIN)/python
 	touch $@
 
 PYTHONS ?= $(PYTHON)
-installs:
+PLATFORMS := x86_64-manylinux_2_28 aarch64-manylinux_2_28 aarch64-apple-darwin x86_64-pc-windows-msvc
+installs: .venv/installed-dev
+	for platform in $(PLATFORMS); do for project in pyproject.toml serving/pyproject.toml; do \
+		MACOSX_DEPLOYMENT_TARGET=15 $(BIN)/uv pip compile -q $$project --python-platform $$platform --only-binary :all: \
+			> /dev/null || exit 1; \
+	done; done
 	tests/installs.sh $(PYTHONS)
 
 # The tests on the oldest, or the newest, version of each dependency that pyproject.toml allows.
@@ -71,6 +80,7 @@ oldest newest: .venv/installed-dev
 	$(BIN)/uv pip compile -q pyproject.toml --extra all --resolution $(RESOLUTION) --no-deps -o build/$@.txt
 	$(BIN)/uv venv -q --clear build/$@
 	$(BIN)/uv pip install -q -p build/$@ -c build/$@.txt -e ".[all,dev]"
+	$(BIN)/uv pip install -q -p build/$@ -c constraints.txt --no-deps $(BARE)
 	build/$@/bin/pytest -q -n 2 --dist loadfile $(TESTS)
 
 bench: .venv/installed-dev $(patsubst %,.peers/%/installed,torch jax torchvision litserve mlserver darts)
@@ -91,7 +101,7 @@ $(BIN)/python:
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q -c constraints.txt -e ".[all,dev]"
-	$(BIN)/pip install -q -c constraints.txt --no-deps openvino silero-vad tflite-micro  # without their telemetry and PyTorch
+	$(BIN)/pip install -q -c constraints.txt --no-deps $(BARE)
 	touch $@ .venv/installed
 
 # Each peer lives in an environment of its own, made from benchmarks/peers/NAME.txt.

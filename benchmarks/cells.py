@@ -1,4 +1,4 @@
-"""A layer-norm LSTM and a user's own cell, beside the same cells written for `keras.layers.RNN`."""
+"""A layer-norm LSTM and users' cells, beside the same cells written for `keras.layers.RNN`."""
 
 import keras
 import tensorflow as tf
@@ -6,6 +6,7 @@ from keras import ops
 
 import keras_gated as kg
 from benchmarks.dense import SHAPES
+from benchmarks.manual_cells import SLSTM, MinGRU
 from benchmarks.measure import print_table
 from benchmarks.steps import race
 from tests.registry import MinimalGatedUnit
@@ -17,7 +18,7 @@ class Plain(keras.Layer):
     def __init__(self, like: kg.Cell) -> None:
         super().__init__()
         self.state_size, self.units = like.state_widths, like.units
-        self.w = [self.add_weight(shape=w.shape, name=w.name) for w in like.weights]
+        self.w = [self.add_weight(shape=w.shape, name=w.name, trainable=w.trainable) for w in like.weights]
         self.set_weights(like.get_weights())
 
 
@@ -43,10 +44,33 @@ class PlainNormedLSTM(Plain):
         return h, [h, c]
 
 
+class PlainMinGRU(Plain):
+    def call(self, x, states):
+        (h,), (kernel, _, bias) = states, self.w
+        z, n = ops.split(x @ kernel + bias, 2, -1)
+        z = ops.sigmoid(z)
+        h = (1 - z) * h + z * n
+        return h, [h]
+
+
+class PlainSLSTM(Plain):
+    def call(self, x, states):
+        (h, c, n, m), (kernel, recurrent, bias) = states, self.w
+        z, i, f, o = ops.split(x @ kernel + h @ recurrent + bias, 4, -1)
+        f = ops.log_sigmoid(f) + m
+        m = ops.maximum(f, i)
+        i, f = ops.exp(i - m), ops.exp(f - m)
+        c, n = f * c + i * ops.tanh(z), f * n + i
+        h = ops.sigmoid(o) * c / n
+        return h, [h, c, n, m]
+
+
 def main() -> None:
     kinds = {
         "Layer-norm LSTM": (lambda units: kg.LSTMCell(units, layer_norm=True), PlainNormedLSTM),
         "Minimal gated unit": (MinimalGatedUnit, PlainUnit),
+        "minGRU": (MinGRU, PlainMinGRU),
+        "sLSTM": (SLSTM, PlainSLSTM),
     }
     rows = []
     for name, (make, plain) in kinds.items():

@@ -81,6 +81,7 @@ def shell(code, cleanup):
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.stem)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     if page.stem == "raft":
         provide_flow_files()

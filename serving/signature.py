@@ -338,7 +338,8 @@ class Signature(_Stored, frozen=True, dict=True):
 
     def to_metadata(self) -> dict[str, str]:
         """Return the entries to store in the ONNX file's metadata."""
-        return {METADATA_KEY: json.dumps({"format": FORMAT, **msgspec.to_builtins(self)})}
+        stored = msgspec.to_builtins(self, enc_hook=lambda numpy_scalar: numpy_scalar.item())
+        return {METADATA_KEY: json.dumps({"format": FORMAT, **stored})}
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> Signature:

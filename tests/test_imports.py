@@ -1,6 +1,7 @@
 """Imports run one way, and private names of Keras and TensorFlow stay in `compat`."""
 
 import ast
+import subprocess
 import sys
 from pathlib import Path
 
@@ -48,3 +49,23 @@ def test_the_kernel_s_parts_import_one_way():
         (part, name.split(".")[1]) for part, name in imports("gated_kernel") if name.startswith("gated_")
     ]
     assert inner and [(a, b) for a, b in inner if order.index(b) > order.index(a)] == []
+
+
+def test_a_missing_extra_is_named_where_it_is_needed(tmp_path):
+    code = """if True:
+        import sys
+        sys.modules["farmhash"] = sys.modules["ai_edge_litert"] = None
+        import keras, pytest, keras_gated as kg
+
+        def model(buckets):
+            lookup = keras.layers.StringLookup(vocabulary=["a"], num_oov_indices=buckets)
+            layers = [keras.Input((None,), dtype="string"), lookup, keras.layers.Embedding(4, 2), kg.GRU(2)]
+            return keras.Sequential(layers)
+
+        kg.export_onnx(model(1), "one.onnx")
+        with pytest.raises(ValueError, match="Install the `hashing` extra"):
+            kg.export_onnx(model(2), "two.onnx")
+        with pytest.raises(ImportError, match="its `litert` extra"):
+            kg.export_litert(model(1), "one.tflite")
+    """
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

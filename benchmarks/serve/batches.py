@@ -109,7 +109,7 @@ def int8() -> None:
 def loops() -> None:
     shapes = [
         Shape(name, *size)
-        for name in ("layer-norm LSTM", "projected LSTM", "user's cell")
+        for name in ("layer-norm LSTM", "projected LSTM", "minimal gated unit", "minGRU", "sLSTM")
         for size in SIZES[1:4]
     ]
     rows = [row(shape, measure(shape, ragged(2000, shape.width))) for shape in shapes]

@@ -7,6 +7,7 @@ from functools import partial
 import keras
 
 import keras_gated as kg
+from benchmarks.manual_cells import SLSTM, MinGRU
 from benchmarks.serve.workload import Shape
 from tests.registry import MinimalGatedUnit
 
@@ -16,7 +17,9 @@ LAYERS = {
     "layer-norm LSTM": partial(kg.LSTM, layer_norm=True),
     "layer-norm GRU": partial(kg.GRU, layer_norm=True),
     "projected LSTM": lambda units, **options: kg.LSTM(units, projection=units // 2, **options),
-    "user's cell": lambda units, **options: kg.RNN(MinimalGatedUnit(units), **options),
+    "minGRU": lambda units, **options: kg.RNN(MinGRU(units), **options),
+    "sLSTM": lambda units, **options: kg.RNN(SLSTM(units), **options),
+    "minimal gated unit": lambda units, **options: kg.RNN(MinimalGatedUnit(units), **options),
     "ConvGRU": partial(kg.ConvGRU2D, kernel_size=3, padding="same"),
     "ConvLSTM": partial(kg.ConvLSTM2D, kernel_size=3, padding="same"),
 }

@@ -181,15 +181,22 @@ class TimeColumn:
             return text.cast(self.field.type)
         parts = pc.split_pattern(text, " ", max_splits=len(self.names) - 1)
         columns = []
-        for index, (name, cells) in enumerate(self._table.first_cells(self.names).items()):
+        for index, name in enumerate(self.names):
             part = pc.list_element(parts, index)
-            if (
-                labels.is_text(cells.type)
-                and not pc.any(pc.match_substring_regex(cells, r"^\s*0\d+\s*$")).as_py()
-            ):
-                part = pc.replace_substring_regex(part, r"^0(\d)$", r"\1")  # the column pads no number
+            if name in self._unpadded:
+                part = pc.replace_substring_regex(part, r"^0(\d)$", r"\1")
             columns.append(_as_typed(part, self._table.type_of(name)))
         return labels.pack(columns, self.field)
+
+    @cached_property
+    def _unpadded(self) -> set[str]:
+        """The columns of text in which no number has a leading zero."""
+        return {
+            name
+            for name, cells in self._table.first_cells(self.names).items()
+            if labels.is_text(cells.type)
+            and not pc.any(pc.match_substring_regex(cells, r"^\s*0\d+\s*$")).as_py()
+        }
 
     def parse(self, time: Any) -> Any:
         """One time that a user gives, as a number like the table's."""

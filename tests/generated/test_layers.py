@@ -61,11 +61,17 @@ def test_every_length(case):
     assert_pass(*cases, *(case.served() for case in cases[::5]))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [TRAINED, RAGGED, WIDE], ids=repr)
+def test_every_length_in_serving(case):
+    assert_pass(*(case.but(steps=steps, seed=steps).served() for steps in range(1, 257)))
+
+
 def test_both_sides_of_every_threshold():
     assert_pass(*thresholds())
 
 
-@pytest.mark.parametrize("threads", [3, 16])
+@pytest.mark.parametrize("threads", [pytest.param(1, marks=pytest.mark.slow), 3, 16])
 def test_other_numbers_of_threads(threads):
     cases = [TRAINED.but(rows=50, steps=n, mask="end") for n in range(1, 200, 5)]
     cases += [*thresholds()] if threads == 16 else []

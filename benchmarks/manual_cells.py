@@ -1,0 +1,13 @@
+"""The cells that docs/cells.md defines, so that its timings are of the code that it shows."""
+
+import re
+
+from keras import ops
+
+import keras_gated as kg
+from benchmarks.measure import ROOT
+
+_page = (ROOT / "docs" / "cells.md").read_text()
+_names = {"kg": kg, "ops": ops}
+exec(re.search(r"^```python\n(class MinGRU.*?)^```", _page, re.MULTILINE | re.DOTALL)[1], _names)
+MinGRU, SLSTM = _names["MinGRU"], _names["SLSTM"]
