@@ -43,8 +43,8 @@ class Samples:
         for part in self.targets:
             if since is not None:
                 self._is_known[part.selection] &= steps.time >= since
-            unknown = windows.count(~self._is_known[part.selection], spans := self._spans_of(part))
-            has_any = unknown < spans.stops - spans.starts if unknown.any() else True
+            unknown = windows.count(~self._is_known[part.selection], scored := self._spans_of(part))
+            has_any = unknown < scored.stops - scored.starts if unknown.any() else True
             keep |= has_any
             self.has_weights |= bool((has_any & (unknown > 0)).any()) or bool(
                 self.targets[1:] and unknown.any()

@@ -57,10 +57,10 @@ def read(table: Table, inputs: Sequence[Tensor], options: ReadOptions) -> Source
                 for tensor, group in zip(inputs, features, strict=True)
             ]
             position, causes = position + count, faults.causes.to_pylist()
-            for key, line, fault, *values in zip(ids, rows.numbers.tolist(), causes, *columns, strict=True):
+            for key, line, fault, *given in zip(ids, rows.numbers.tolist(), causes, *columns, strict=True):
                 fault = f"column {id_name!r} is empty. Fill it in." if key is None else fault
                 record = Record((), Origin(key, table.place(line)), fault)
-                yield record if fault else fill(record, inputs, values)
+                yield record if fault else fill(record, inputs, given)
 
     id_field = pa.field(id_name, pa.string()) if id_name else POSITIONS
     return Source(records(), table.rows, None, features, id_field, notes=table.notes)

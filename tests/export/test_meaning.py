@@ -11,6 +11,7 @@ from keras import layers, ops
 
 import keras_gated as kg
 import serving
+from keras_gated.common import onnx_ops
 from keras_gated_cli import main
 from tests.registry import assert_close, normal, randomized
 
@@ -277,7 +278,7 @@ def test_empty_words_and_first_matches(pattern, served):
 def test_a_mismatch_names_the_first_layer_that_differs(tmp_path):
     class Fickle(keras.Layer):
         def call(self, x):
-            return x + float(kg.onnx_ops.is_for_onnx())
+            return x + float(onnx_ops.is_for_onnx())
 
     model = stack((None, 3), layers.Dense(2), Fickle(name="fickle"), kg.GRU(2))
     with pytest.raises(ValueError, match="The first to differ is layer 'fickle'"):

@@ -204,7 +204,9 @@ def test_winograd_s_method_is_what_wide_convolutions_run(monkeypatch):
     """With a wrong transform, only that method goes wrong."""
     right = tiles._matrices
     monkeypatch.setattr(
-        tiles, "_matrices", lambda form, *k: [m * (1.1 if m.size > 1 else 1) for m in right(form, *k)]
+        tiles,
+        "_matrices",
+        lambda *given, **named: [m * (1.1 if m.size > 1 else 1) for m in right(*given, **named)],
     )
     random = np.random.default_rng(1)
     cell = kg.ConvGRUCell(16, (4, 4), padding="same")  # no other test may compile this window's transforms
