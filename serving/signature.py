@@ -190,7 +190,7 @@ class Tensor(_Stored, frozen=True):
     @property
     def step_shape(self) -> tuple[int | None, ...]:
         """`shape` without its time axis."""
-        return self.shape[self.time_axis is not None :]
+        return self.shape if self.time_axis is None else self.shape[1:]
 
     def has_steps_of(self, feed: Tensor) -> bool:
         """For an output. A text that is padded or cut to a fixed length has that, and no time axis."""

@@ -17,7 +17,7 @@ def measure(seed: int, indices: list[int]) -> dict[str, dict[str, float]]:
 
     ratios: dict[str, dict[str, float]] = {}
     for case in (cases.draw(seed, index) for index in indices or range(len(cases.KINDS))):
-        own = ratios[str(case)] = {}
+        by_name = ratios[str(case)] = {}
         with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
             for name, ours, stock in interfaces.pairs(case, Path(folder), cleanup):
                 answers = ours(), stock()
@@ -25,15 +25,15 @@ def measure(seed: int, indices: list[int]) -> dict[str, dict[str, float]]:
                     np.testing.assert_allclose(*answers, rtol=2e-3, atol=1e-4, err_msg=f"{case}: {name}")
                 samplers = {"ours": clocked(ours, 0.04), "stock": clocked(stock, 0.04)}
                 times = interleave(samplers, rounds=1 if name.startswith("eager") else 5, warm_up=False)
-                own[name] = times["stock"] / times["ours"]
-        print(f"{case}:", ", ".join(f"{name} {ratio:.2f}x" for name, ratio in own.items()), flush=True)
+                by_name[name] = times["stock"] / times["ours"]
+        print(f"{case}:", ", ".join(f"{name} {ratio:.2f}x" for name, ratio in by_name.items()), flush=True)
     return ratios
 
 
 def by_interface(ratios: dict[str, dict[str, float]], convolutional: bool) -> dict[str, list[float]]:
     columns: dict[str, list[float]] = {}
-    for case, own in ratios.items():
-        for name, ratio in own.items() if ("Conv" in case) == convolutional else ():
+    for case, by_name in ratios.items():
+        for name, ratio in by_name.items() if ("Conv" in case) == convolutional else ():
             columns.setdefault(name, []).append(ratio)
     return columns
 

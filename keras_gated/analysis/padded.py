@@ -151,25 +151,23 @@ class PaddedCall:
 
     def _recurrent(self, layer: Any, call: Callable[..., Any], given: dict[str, Any]) -> Any:
         tracker, x, training = self.tracker, given["sequences"], bool(given.get("training"))
-        state, mask, is_on = given.get("initial_state"), given.get("mask"), tracker.is_on
+        state, mask = given.get("initial_state"), given.get("mask")
         mask = mask_of(layer, x, state, mask) if hasattr(layer, "stock_masking") else step_mask(mask)
-        if not is_on:
+        if not tracker.is_on:
             return self.run_recurrent(layer, call, x, state, mask, None, training, None)
 
         time_axis, states = tracker[x].time_axis, keras.tree.flatten(state)
         if time_axis and (other := self.time_axis_of(mask)):  # a mask that is an input of its own
             time_axis.merge(other)
-        self.recurrent += [time_axis] if time_axis else []
-        self.initial += [time_axis for s in states for _, time_axis in tracker[s].time_axes()]
+        if time_axis:
+            self.recurrent.append(time_axis)
+        self.initial += [found for s in states for _, found in tracker[s].time_axes()]
+        # Whether, in a stream, the layer gets its steps chunk by chunk.
         is_carried = not time_axis.is_whole if time_axis else bool(tracker[x].unsafe) and self.is_streamed(x)
-        backwards, ahead = getattr(layer, "forward_layer", layer).go_backwards, ""
-        if is_carried and (backwards or isinstance(layer, keras.layers.Bidirectional)):
-            ahead = f"{tracker.place} reads the sequence backwards"
-        elif is_carried and any(
-            tracker[s].is_summary or (tracker[s].unsafe and self.is_streamed(s)) for s in states
-        ):
-            ahead = f"{tracker.place} starts from a summary of the whole sequence"
-        carry, lengths = self.carry if is_carried and not ahead else None, time_axis and time_axis.lengths
+        ahead = self._obstacle_to_carrying(layer, states) if is_carried else ""
+        carry = self.carry if is_carried and not ahead else None
+        lengths = time_axis.lengths if time_axis else None
+        backwards = getattr(layer, "forward_layer", layer).go_backwards
         sequences = 0  # how many of its results have steps
         if layer.return_sequences:
             sequences = 2 if getattr(layer, "merge_mode", "") is None else 1
@@ -181,12 +179,13 @@ class PaddedCall:
                 source = tf.range(size) + (size - lengths)[:, None]
                 flat[:sequences] = [steps.take_steps(y, source) for y in flat[:sequences]]
 
-        last_is_blanked = getattr(layer, "zero_output_for_mask", False) and not sequences
-        is_odd = any(tracker[s].axes for s in states) or (
-            tracker[x].axes and (not time_axis or last_is_blanked)
+        # A last output that is zero at a masked step would be zero after any padding.
+        is_last_zeroed = getattr(layer, "zero_output_for_mask", False) and not sequences
+        is_untracked = any(tracker[s].axes for s in states) or (
+            tracker[x].axes and (not time_axis or is_last_zeroed)
         )
         for index, y in enumerate(flat):
-            if is_odd:
+            if is_untracked:
                 is_summary = is_carried and index >= sequences
                 annotation = Annotation(is_summary=is_summary, ahead=ahead, unsafe=tracker.unsafe().unsafe)
             elif time_axis and index < sequences:
@@ -195,6 +194,15 @@ class PaddedCall:
                 annotation = Annotation(is_summary=bool(time_axis) and is_carried, ahead=ahead)
             tracker.derive(y, annotation, [x, mask, *states])
         return keras.tree.pack_sequence_as(result, flat)
+
+    def _obstacle_to_carrying(self, layer: Any, states: Sequence[tf.Tensor]) -> str:
+        """Why a recurrent layer cannot go on from one chunk to the next. Empty if it can."""
+        tracker = self.tracker
+        if isinstance(layer, keras.layers.Bidirectional) or layer.go_backwards:
+            return f"{tracker.place} reads the sequence backwards"
+        if any(tracker[s].is_summary or (tracker[s].unsafe and self.is_streamed(s)) for s in states):
+            return f"{tracker.place} starts from a summary of the whole sequence"
+        return ""
 
     # An exporter overrides these.
 

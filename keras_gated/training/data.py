@@ -59,7 +59,7 @@ class Data:
     """A source of batches.
 
     Attributes:
-        layout: The form of the batches.
+        batch_spec: The form of the batches.
         batches: How many a pass has, or None if that is not known.
         records: How many records there are, or None if they come in batches.
         names: The columns of the DataFrames that the model knew, and of those given.
@@ -260,6 +260,11 @@ class InMemory(Data):
     def plan(self, random: np.random.Generator | None) -> list[np.ndarray]:
         """The records of each batch."""
         return [self._chosen[batch] for batch in plan_batches(self._fixed, self._lengths, self._size, random)]
+
+    def in_order[T](self, results: Sequence[T]) -> list[T]:
+        """The results of an unshuffled pass, by record. If it was cut short, up to the first gap."""
+        by_record = dict(zip(itertools.chain(*self.plan(None)), results, strict=False))
+        return [by_record[index] for index in itertools.takewhile(by_record.__contains__, itertools.count())]
 
     def one_pass(self, number: int, skip: int = 0) -> Iterator[Batch]:
         specs = self.batch_spec.specs

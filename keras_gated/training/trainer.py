@@ -22,7 +22,7 @@ from keras_gated.training.step import Means, TrainStep
 from keras_gated.training.table_columns import columns_of
 from serving.types import Result
 
-_ALL = slice(0, 1)
+_ALL = slice(0, 1)  # as a range of fractions of the records
 
 
 class Trainer:
@@ -119,26 +119,22 @@ class Trainer:
         self._forget_stale_traces()
         for name, value in (("steps_per_epoch", steps_per_epoch), ("checkpoint_every", checkpoint_every)):
             arguments.count(name, 1 if value is None else value)
-        share_held_out = arguments.rate("validation_split", validation_split or 0)
-        split = 1 - share_held_out if validation_data is None else 1
+        held_out_share = arguments.rate("validation_split", validation_split or 0)
+        split = 1 - held_out_share if validation_data is None else 1
         parts, size = (x, y, sample_weight), _batch_size(x, batch_size)
         data = self._load(parts, size, window, seed if shuffle else None, slice(0, split))
-        if class_weight is not None and len(class_weight) and data.batch_spec.specs.weight is not None:
-            raise ValueError("Give `class_weight` or sample weights, not both.")
         if data.is_endless and steps_per_epoch is None:
             raise ValueError("The dataset never ends. Pass `steps_per_epoch`.")
-        classes = self._class_weights(class_weight, data)
-        loop_data, held_out = (
-            LoopData(data, self._step(data, window, training=True, class_weight=classes), steps_per_epoch),
-            None,
-        )
+        step = self._step(data, window, training=True, class_weight=self._class_weights(class_weight, data))
+        loop_data = LoopData(data, step, steps_per_epoch)
         data.names.remember(self.model)
-        if validation_data is not None or split < 1:
-            parts = parts if split < 1 else keras.utils.unpack_x_y_sample_weight(validation_data)
-            share = slice(split, 1) if split < 1 else _ALL
-            held_out = (
-                self._held_out(parts, validation_batch_size or size, window, validation_steps, share),
-            )
+
+        validation, validation_size = None, validation_batch_size or size
+        if split < 1:
+            validation = (self._held_out(parts, validation_size, window, validation_steps, slice(split, 1)),)
+        elif validation_data is not None:
+            given = keras.utils.unpack_x_y_sample_weight(validation_data)
+            validation = (self._held_out(given, validation_size, window, validation_steps, _ALL),)
 
         callbacks = keras.tree.flatten(getattr(callbacks, "callbacks", callbacks) or [])
         steps = steps_per_epoch or data.batches
@@ -168,7 +164,7 @@ class Trainer:
             loop_data,
             epochs=epochs,
             callbacks=hooks,
-            validation_data=held_out,
+            validation_data=validation,
             initial_epoch=initial_epoch,
             steps_per_epoch=steps_per_epoch,
             validation_steps=validation_steps,
@@ -217,6 +213,7 @@ class Trainer:
             raise ValueError("The dataset never ends. Pass `steps`.")
         predict = self._traced(repr(data.batch_spec), lambda: compile_prediction(self.model, data.batch_spec))
         hooks, results = self._callbacks(callbacks, verbose, steps or data.batches), []
+        # Records of different lengths are batched out of order, so the first ones may be in any batch.
         is_cut = steps is not None and not (isinstance(data, InMemory) and data.batch_spec.is_ragged)
         self.model.stop_predicting = False
         hooks.on_predict_begin()
@@ -227,12 +224,10 @@ class Trainer:
             if self.model.stop_predicting:
                 break
         hooks.on_predict_end()
-        if isinstance(data, InMemory):
-            found = dict(zip(itertools.chain(*data.plan(None)), results, strict=False))
-            return [found[index] for index in itertools.takewhile(found.__contains__, itertools.count())][
-                : steps and steps * size
-            ]
-        return results
+        if not isinstance(data, InMemory):
+            return results
+        in_order = data.in_order(results)
+        return in_order if steps is None else in_order[: steps * size]
 
     def _refuse(self, method: str) -> None:
         """Raise ValueError if the model asks for what our own compiled step would leave out."""
@@ -277,6 +272,8 @@ class Trainer:
         return LoopData(data, self._step(data, window, training=False, class_weight=None), steps)
 
     def _class_weights(self, given: Any, data: Data) -> dict[int, float] | None:
+        if given is not None and len(given) and data.batch_spec.specs.weight is not None:
+            raise ValueError("Give `class_weight` or sample weights, not both.")
         if isinstance(given, Mapping) or given is None:
             return {int(label): weight for label, weight in given.items()} if given else None
         if not (isinstance(given, str) and given == "balanced"):
