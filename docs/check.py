@@ -23,10 +23,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # `make installs` tries the installs, and the benchmarks and published results take an hour.
 ELSEWHERE = re.compile(r"pip install|^make |-m benchmarks")
-# Less training, and the checkpoint in the form that needs no PyTorch.
-SMALLER = {
-    "raft": {"raft-small.pth": "raft-small.npz", "(400,": "(4,", "(32,": "(2,", "epochs=5": "epochs=1"}
-}
+# Less training.
+SMALLER = {"raft": {"(400,": "(4,", "(32,": "(2,", "epochs=5": "epochs=1"}}
 
 
 def examples(page):
@@ -40,10 +38,10 @@ def examples(page):
 
 def provide_flow_files():
     """What the page on RAFT asks its reader to bring."""
-    checkpoint = Path(os.environ.get("KERAS_GATED_DATA", ""), "raft/raft-small.npz")
+    checkpoint = Path(os.environ.get("KERAS_GATED_DATA", ""), "raft/raft-small.pth")
     if not checkpoint.exists():
         pytest.skip("needs the authors' small checkpoint under KERAS_GATED_DATA; see docs/raft.md")
-    Path("raft-small.npz").symlink_to(checkpoint)
+    Path("raft-small.pth").symlink_to(checkpoint)
     Path("frames").mkdir(), Path("truth").mkdir()
     frames, flow = moving_textures(1, (64, 64))
     video = cv2.VideoWriter("clip.mp4", cv2.VideoWriter_fourcc(*"mp4v"), 10, (64, 64))

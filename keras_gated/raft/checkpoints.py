@@ -1,12 +1,13 @@
 """Reads the checkpoints of RAFT's authors (princeton-vl/RAFT) and of torchvision."""
 
-import importlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from keras_gated.raft import pth
 
 StateDict = Mapping[str, np.ndarray]
 _LISTED = 8  # names of each kind in an error message
@@ -47,28 +48,20 @@ def read(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
         ) from error
 
 
-def _optional(module: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(f'This checkpoint needs {module}: in a clone, pip install ".[{extra}]"') from error
-
-
 def _read_npz(path: str | os.PathLike[str]) -> StateDict:
     with np.load(path, allow_pickle=False) as archive:
         return dict(archive)
 
 
 def _read_safetensors(path: str | os.PathLike[str]) -> StateDict:
-    return _optional("safetensors.numpy", "flow").load_file(path)
+    try:
+        from safetensors.numpy import load_file
+    except ImportError as error:
+        raise ImportError('This checkpoint needs safetensors: in a clone, pip install ".[flow]"') from error
+    return load_file(path)
 
 
-def _read_pth(path: str | os.PathLike[str]) -> StateDict:
-    state = _optional("torch", "torch").load(path, map_location="cpu", weights_only=True)
-    return {name: tensor.detach().float().numpy() for name, tensor in state.items()}
-
-
-_READERS = {".pth": _read_pth, ".pt": _read_pth, ".npz": _read_npz, ".safetensors": _read_safetensors}
+_READERS = {".pth": pth.read, ".pt": pth.read, ".npz": _read_npz, ".safetensors": _read_safetensors}
 
 
 def size_of(tensors: StateDict) -> str:

@@ -44,8 +44,8 @@ def test_an_unreadable_file_is_refused(tmp_path, name, message):
 
 def test_a_missing_file_or_library_is_named(tmp_path, monkeypatch):
     with pytest.raises(FileNotFoundError, match="where to get a checkpoint"):
-        RAFT.from_checkpoint(tmp_path / "raft.pth")
-    (tmp_path / "raft.pth").touch()
-    monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(ImportError, match=r"\.\[torch\]"):
-        RAFT.from_checkpoint(tmp_path / "raft.pth")
+        RAFT.from_checkpoint(tmp_path / "raft.safetensors")
+    (tmp_path / "raft.safetensors").touch()
+    monkeypatch.setitem(sys.modules, "safetensors.numpy", None)
+    with pytest.raises(ImportError, match=r"\.\[flow\]"):
+        RAFT.from_checkpoint(tmp_path / "raft.safetensors")

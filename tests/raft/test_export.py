@@ -1,3 +1,5 @@
+from copy import replace
+
 import keras
 import numpy as np
 import onnx
@@ -11,6 +13,7 @@ import keras_gated as kg
 from keras_gated.analysis.probes import MismatchError
 from keras_gated.export.onnx import convolutions, raft
 from keras_gated.export.onnx.convert import OPSET
+from keras_gated.export.onnx.file import OnnxFile
 from keras_gated.raft import correlation, moving_textures
 
 pytestmark = pytest.mark.slow
@@ -73,7 +76,8 @@ def test_large_is_exported(large, tmp_path):
 
 
 def test_a_wrong_conversion_leaves_the_old_file(large, small_export, tmp_path, monkeypatch):
-    monkeypatch.setattr(raft, "_convert", lambda _: onnx.load(small_export.path))
+    wrong = OnnxFile(onnx.load(small_export.path), small_export.signature)
+    monkeypatch.setattr(raft, "FORMAT", replace(raft.FORMAT, convert=lambda _: wrong))
     (tmp_path / "raft.onnx").write_bytes(old := small_export.path.read_bytes())
     with pytest.raises(MismatchError):
         kg.export_onnx(large, tmp_path / "raft.onnx")

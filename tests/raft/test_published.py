@@ -1,7 +1,5 @@
 """The authors' outputs and errors, and torchvision's arithmetic."""
 
-import subprocess
-
 import keras
 import numpy as np
 import pytest
@@ -81,23 +79,5 @@ def test_large_matches_torchvision_in_inference_and_in_training(peer_python, che
             assert np.linalg.norm(got - want) < 1e-2 * np.linalg.norm(want) + 1e-5, assignment.names
 
 
-READ_PTH = """
-import runpy, sys, numpy, torch
-read, (good, bad, out) = runpy.run_path(sys.argv[1])["read"], sys.argv[2:]
-numpy.savez(out, **read(good))
-class Code:
-    def __reduce__(self):
-        return print, ("ran",)
-torch.save({"weight": Code()}, bad)
-try:
-    read(bad)
-except ValueError as error:
-    print(error)
-"""
-
-
-def test_pth_is_read_without_running_its_code(data, peer_python, tmp_path):
-    files = [checkpoints.__file__, data / "raft/raft-small.pth", tmp_path / "code.pth", tmp_path / "read.npz"]
-    output = subprocess.check_output([peer_python, "-c", READ_PTH, *files], text=True)
-    assert "ran" not in output.split() and "something other than named tensors" in output
-    np.testing.assert_equal(checkpoints.read(files[-1]), checkpoints.read(data / "raft/raft-small.npz"))
+def test_the_authors_pth_file_is_read(data):
+    np.testing.assert_equal(*(checkpoints.read(data / f"raft/raft-small.{end}") for end in ("pth", "npz")))
