@@ -2,12 +2,13 @@
 
 import re
 
+import keras
 from keras import ops
 
 import keras_gated as kg
 from benchmarks.measure import ROOT
 
 _page = (ROOT / "docs" / "cells.md").read_text()
-_names = {"kg": kg, "ops": ops}
-exec(re.search(r"^```python\n(class MinGRU.*?)^```", _page, re.MULTILINE | re.DOTALL)[1], _names)
+_names = {"keras": keras, "kg": kg, "ops": ops}
+exec(re.search(r"^```python\n(@[^\n]*\nclass MinGRU.*?)^```", _page, re.MULTILINE | re.DOTALL)[1], _names)
 MinGRU, SLSTM = _names["MinGRU"], _names["SLSTM"]

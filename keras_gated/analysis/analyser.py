@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -23,6 +24,14 @@ Chunks = Literal["none", "truncated", "streamed"]
 NewCall = Callable[[keras.Model, Carry | None], PaddedCall]
 
 
+# What a model raises on a shape that it does not take.
+CANNOT_RUN = (ValueError, TypeError, tf.errors.OpError)
+
+
+def with_free_length(spec: tf.TensorSpec) -> tf.TensorSpec:
+    return tf.TensorSpec([None, None, *spec.shape[2:]], spec.dtype, spec.name)
+
+
 class Analyser:
     """Traces one model, once for each form of input. `specs` are always nested as the model takes them."""
 
@@ -38,16 +47,29 @@ class Analyser:
         second of three or more axes in a model that has no recurrent layer.
         """
         flat = keras.tree.flatten(specs)
-        uses = self.analyse(specs, [spec.shape.rank > 1 for spec in flat]).inputs
-        if ragged is None:
-            is_recurrent = any(use.is_stepped for use in uses)
-            ragged = [
-                use.steps is not None
-                and not use.is_initial_state
-                and (spec.shape[1] is None or (spec.shape.rank > 2 and not is_recurrent))
-                for spec, use in zip(flat, uses, strict=True)
-            ]
-        return tuple(use.is_stepped or is_ragged for use, is_ragged in zip(uses, ragged, strict=True))
+        survey = self.analyse(specs, [spec.shape.rank > 1 for spec in flat])
+        stepped = [use.is_stepped for use in survey.inputs]
+        if ragged is not None:
+            return tuple(map(operator.or_, stepped, ragged, strict=True))
+        possible = [use.steps is not None and not use.is_initial_state for use in survey.inputs]
+        for index, spec in enumerate(flat):
+            if survey.unsafe and possible[index] and spec.shape[1] and not stepped[index]:
+                stepped[index] = self._is_stepped_if_free(specs, index)
+        return tuple(
+            is_stepped
+            or (is_possible and (spec.shape[1] is None or (spec.shape.rank > 2 and not any(stepped))))
+            for spec, is_stepped, is_possible in zip(flat, stepped, possible, strict=True)
+        )
+
+    def _is_stepped_if_free(self, specs: Any, index: int) -> bool:
+        """A declared length is a constant in the graph, whose axis a reshape may hide from the tracker."""
+        flat = keras.tree.flatten(specs)
+        flat[index] = with_free_length(flat[index])
+        timed = [position == index for position in range(len(flat))]
+        try:
+            return self.analyse(keras.tree.pack_sequence_as(specs, flat), timed).inputs[index].is_stepped
+        except CANNOT_RUN:
+            return False
 
     def analyse(
         self, specs: Any, timed: Sequence[bool], chunks: Chunks = "none", groups: Sequence[int] = ()

@@ -43,9 +43,15 @@ def input_specs(model: keras.Model, example: Any = None) -> Any:
         flat, declared = keras.tree.flatten(given), keras.tree.flatten(private.declared_inputs(model))
         is_data = not any(map(_is_spec, keras.tree.flatten(example)))
         if is_data and [x.shape.rank for x in flat] == [len(x.shape) for x in declared]:
-            return keras.tree.pack_sequence_as(
-                given, list(map(spec, declared))
-            )  # the model knows which axes are free
+            # The model knows which axes are free.
+            return keras.tree.pack_sequence_as(given, list(map(spec, declared)))
+        fits = len(flat) == len(declared) and all(map(_fits, flat, declared, strict=True))
+        if is_data and declared and not fits:
+            wanted = " and one of ".join(str(x.shape) for x in declared)
+            raise ValueError(
+                f"`example` must be one batch, with an array of shape {wanted}. Stack records of one length, "
+                "as in `np.stack(records)` or `record[None]`."
+            )
         return given
     if declared := private.declared_inputs(model):
         return keras.tree.map_structure(spec, declared[0])
@@ -63,6 +69,12 @@ def example_arrays(example: Any, specs: Sequence[tf.TensorSpec]) -> list[np.ndar
     if any(map(_is_spec, given)):
         return []
     return [np.asarray(x).astype(s.dtype.as_numpy_dtype) for x, s in zip(given, specs, strict=False)]
+
+
+def _fits(given: tf.TensorSpec, declared: keras.KerasTensor) -> bool:
+    """Keras adds or drops a last axis of size 1."""
+    shorter, longer = sorted((tuple(given.shape), declared.shape), key=len)
+    return len(longer) == len(shorter) or (len(longer) == len(shorter) + 1 and longer[-1] == 1)
 
 
 def _is_spec(x: Any) -> bool:

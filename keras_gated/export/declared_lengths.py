@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gated.analysis import probes
-from keras_gated.analysis.analyser import Analyser
+from keras_gated.analysis.analyser import CANNOT_RUN, Analyser, with_free_length
 from keras_gated.analysis.result import Analysis, StepSource
 from keras_gated.compat import private
 from keras_gated.export.inference import call_in_keras
@@ -19,7 +19,6 @@ from serving.signature import Signature, Tensor
 
 Freeing = Literal["never", "if masked", "if possible"]
 
-_CANNOT_RUN = (ValueError, TypeError, tf.errors.OpError)
 _MASK_TRIAL_ROWS = 16  # padding may show in few rows, as under a maximum over time
 
 
@@ -77,7 +76,7 @@ def find(
         return DeclaredLengths(tuple(free), declared, tuple(groups))
 
     freed = [with_free_length(spec) if steps else spec for spec, steps in zip(specs, declared, strict=True)]
-    with contextlib.suppress(*_CANNOT_RUN):  # as `Flatten` cannot on a free length
+    with contextlib.suppress(*CANNOT_RUN):  # as `Flatten` cannot on a free length
         analysis = analyser.analyse(freed, timed)
         # A source is renamed after the first input that declares its length.
         sources = [
@@ -104,10 +103,6 @@ def find(
     return DeclaredLengths(tuple(free), declared, kept, kept_outputs)
 
 
-def with_free_length(spec: tf.TensorSpec) -> tf.TensorSpec:
-    return tf.TensorSpec([None, None, *spec.shape[2:]], spec.dtype, spec.name)
-
-
 class _Trial:
     """Runs a model in Keras on other lengths than it declares. `members` are inputs that are equally long."""
 
@@ -126,7 +121,7 @@ class _Trial:
         """Pooling may hide a small change of length from a later reshape, so the change is large."""
         try:
             outputs = self._run(self._batch(members, lambda steps: 2 * steps + 3))
-        except _CANNOT_RUN:
+        except CANNOT_RUN:
             return False
         return all(y.shape[:1] in ((), (2,)) for y in outputs)
 
@@ -145,7 +140,7 @@ class _Trial:
             short = self._batch(members, lambda _: length, _MASK_TRIAL_ROWS)
             try:
                 expected = self._run(short)
-            except _CANNOT_RUN:
+            except CANNOT_RUN:
                 return length == 1  # as a convolution cannot
             for before in (0, steps - length):
                 pairs = zip(short, members, strict=True)
@@ -158,7 +153,7 @@ class _Trial:
                 ]
                 try:
                     probes.check_same(actual, expected, probes.tolerance(self._model), "")
-                except _CANNOT_RUN:
+                except CANNOT_RUN:
                     return False
             return True
 

@@ -58,6 +58,8 @@ def describe_graph(
 
     def computed(name: str, value: Value) -> Tensor:
         tensor = _tensor(name, value.spec)
+        if value.steps and value.steps.input not in axes:  # they are the tokens of a SavedModel's text
+            return tensor
         if value.steps is None:
             # The check of the export tries this guess.
             return replace(tensor, time_axis=0) if is_streaming and value.may_have_steps else tensor

@@ -26,6 +26,8 @@ class TableLayout:
             raise ValueError(
                 f"`table` is the `TableDataset` that trained the model, not a {type(dataset).__name__}."
             )
+        if isinstance(quantiles, set | frozenset):
+            raise ValueError("`quantiles` is a set, which has no order. Give a list, in the output's order.")
         self._quantiles = () if quantiles is None else tuple(map(float, quantiles))
         if not all(0 < quantile < 1 for quantile in self._quantiles):
             raise ValueError(f"`quantiles` lie between 0 and 1. Received: {list(self._quantiles)}")

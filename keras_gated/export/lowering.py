@@ -45,11 +45,10 @@ class ExportedCall(PaddedCall):
         steps: Those of the loops, which an ONNX file stores.
     """
 
-    counts_tokens = False
-
     def __init__(self, model: keras.Model, carry: Carry | None, settings: TraceSettings) -> None:
         super().__init__(model, carry, for_inference)
         self.settings, self.onnx, self.steps = settings, settings.target == "ONNX", StepStore()
+        self.counts_tokens = settings.counts_tokens
         self._text = text.TextInputs(keras.tree.flatten(settings.structure), settings.ids)
         if settings.is_converted:
             self.changes += (self._text.changes,)

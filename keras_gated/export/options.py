@@ -91,6 +91,8 @@ def _by_tensor(option: str, kind: str, given: Names, tensors: Sequence[Tensor]) 
     for key, listed in (given or {}).items():
         if key not in known:
             raise ValueError(f"`{option}` names the {kind} {key!r}, but the model's {kind}s are {known}.")
+        if isinstance(listed, set | frozenset):
+            raise ValueError(f"`{option}` is a set, which has no order. Give a list, in the model's order.")
         names = tuple(listed)
         is_blank = option == "features" and not all(str(name).strip() for name in names)
         if isinstance(listed, str) or is_blank or not all(isinstance(name, str) for name in names):

@@ -10,12 +10,12 @@ import keras
 import tensorflow as tf
 
 from keras_gated.analysis import probes
-from keras_gated.analysis.analyser import Analyser
+from keras_gated.analysis.analyser import Analyser, with_free_length
 from keras_gated.analysis.padded import RECURRENT, describe
 from keras_gated.analysis.result import Analysis
 from keras_gated.compat import private
 from keras_gated.export import declared_lengths, text
-from keras_gated.export.declared_lengths import DeclaredLengths, with_free_length
+from keras_gated.export.declared_lengths import DeclaredLengths
 from keras_gated.export.description import UniqueNames, describe_graph
 from keras_gated.export.lowering import ExportedCall
 from keras_gated.export.options import Options, with_names
@@ -60,8 +60,16 @@ def make_plan(model: keras.Model, options: Options, target: Target, *, rnn_opera
     structure = probes.input_specs(model, options.example)
     twins = make_twins(model, structure)
     settings = TraceSettings(target, structure, twins, rnn_operator=rnn_operator, has_lengths=options.lengths)
+    if target == "SavedModel" and not is_streaming:
+        settings = replace(settings, counts_tokens=True)
     planner = _Planner(model, options, settings, is_streaming=is_streaming)
-    plan = planner.plan(whole=[False] * len(keras.tree.flatten(structure)))
+    none_whole = [False] * len(keras.tree.flatten(structure))
+    plan = planner.plan(none_whole)
+    if cause := _obstacle_to_counting(plan.analysis):
+        plan = _Planner(model, options, replace(settings, counts_tokens=False), is_streaming=False).plan(
+            none_whole
+        )
+        plan = replace(plan, signature=plan.signature.narrowed("equal", cause))
     whole = [tensor.is_whole for tensor in plan.signature.inputs]
     is_declared = [is_whole and steps for is_whole, steps in zip(whole, plan.lengths.declared, strict=True)]
     if any(is_declared) and not options.any_length:
@@ -129,6 +137,15 @@ class _Planner:
                 "model that takes token ids, or use `export_onnx`."
             )
         return tuple(text.find_ids(self._model, specs)) if target == "ONNX" else ()
+
+
+def _obstacle_to_counting(analysis: Analysis) -> str:
+    """Why a SavedModel cannot keep out the padding that `TextVectorization` gives the shorter texts."""
+    if not analysis.texts:
+        return ""
+    if any(output.steps and output.spec.dtype == tf.string for output in analysis.outputs):
+        return "an output has a string for each token, and the shorter texts are padded"
+    return analysis.unsafe
 
 
 def _analyser(model: keras.Model, settings: TraceSettings) -> Analyser:

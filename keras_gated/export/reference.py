@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import keras
@@ -55,7 +55,15 @@ class Reference:
         )
 
     def expected(self, batch: Batch) -> Batch:
-        """Keras's outputs. Where rounding decides a CRF's path they are infinite, and so not compared."""
+        """Keras's outputs. They are infinite, and so not compared, where no value is right."""
+        if not self.plan.analysis.texts:
+            return self._on_batch(batch)
+        # Keras would pad the shorter texts, and the file treats each as if it were alone.
+        rows = [self._on_batch([x[row : row + 1] for x in batch]) for row in range(len(batch[0]))]
+        return list(map(_joined, zip(*rows, strict=True)))
+
+    def _on_batch(self, batch: Batch) -> Batch:
+        """Where rounding decides a CRF's path, no value is right."""
         outputs, ties = self._function(*map(tf.constant, batch))
         results = [y.numpy() for y in outputs]
         for index, is_tied in ties.items():
@@ -127,6 +135,16 @@ class Reference:
         scale = max(probes.scale_of(want), self.scales[index], float(np.finfo(np.float32).tiny))
         moved = (self.expected(list(map(nudged, trial.batch)))[index] for _ in range(4))
         return max(probes.scale_of(y - want.astype(np.float64)) for y in moved) / scale
+
+
+def _joined(rows: Sequence[np.ndarray]) -> np.ndarray:
+    """Batches of one row as one batch, with infinity after the shorter rows."""
+    if len({row.shape for row in rows}) == 1:
+        return np.concatenate(rows)
+    joined = np.full((len(rows), *np.max([row.shape[1:] for row in rows], 0)), np.inf)
+    for index, (row,) in enumerate(rows):
+        joined[index][tuple(map(slice, row.shape))] = row
+    return joined
 
 
 def _refuse_hidden_assignments(graph: tf.Graph) -> None:

@@ -20,6 +20,7 @@ class TraceSettings:
         structure: The specs of the model's inputs, nested.
         twins: Our layers to run in place of stock ones, by the stock layer's id.
         ids: The graph inputs that stand for text. A SavedModel takes text itself, and has none.
+        counts_tokens: Whether the graph finds the lengths of its texts itself, to keep their padding out.
         rnn_operator: Whether ONNX's RNN operator may be used. Its tanh loses the digits of values near 0.
         has_lengths: Whether the rows' lengths are an input of the file.
         unroll: Whether a LiteRT file has its steps written out where their number is known.
@@ -31,6 +32,7 @@ class TraceSettings:
     structure: Any
     twins: Mapping[int, keras.Layer] = field(default_factory=dict)
     ids: tuple[Ids, ...] = ()
+    counts_tokens: bool = False
     rnn_operator: bool = True
     has_lengths: bool = False
     unroll: bool = False

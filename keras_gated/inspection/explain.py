@@ -79,16 +79,24 @@ def _observed(layer: RNN, training: bool) -> str:
 
 
 def _batching(model: keras.Layer) -> list[str]:
-    if not ON_TENSORFLOW or not private.declared_inputs(model):
+    if not ON_TENSORFLOW or not isinstance(model, keras.Model):
         return []
+    if not private.declared_inputs(model):
+        return [
+            "Batches: not known until it has data, as the model declares no inputs. An export's report says."
+        ]
     from keras_gated.analysis import probes
     from keras_gated.analysis.analyser import Analyser
 
     specs, analyser = probes.input_specs(model), Analyser(model)
     pairs = zip(keras.tree.flatten(specs), analyser.time_axes(specs), strict=True)
     free = [is_time and spec.shape[1] is None for spec, is_time in pairs]
-    if not any(free):
-        return ["Batches: every sequence has the same length, as the inputs' shapes are fixed."]
-    if unsafe := analyser.analyse(specs, free).unsafe:
+    analysis = analyser.analyse(specs, free)
+    if not any(free) and not analysis.texts:
+        return [
+            "Batches: the inputs' lengths are fixed, as declared or as at the first call. Declare them as "
+            "None to see how different lengths would share one."
+        ]
+    if unsafe := analysis.unsafe:
         return [f"Batches: only sequences of equal length share one, as {unsafe}."]
     return ["Batches: sequences of any lengths share one, as padding can reach no result."]

@@ -110,7 +110,10 @@ class Stream:
 
     @state.setter
     def state(self, values: Stream | StateValues) -> None:
-        self._packed, self._last_class = packed_state(self._engine, values), None
+        packed, last_class = packed_state(self._engine, values), None
+        if isinstance(values, Stream) and values._engine.model.fingerprint == self._engine.model.fingerprint:
+            last_class = values._last_class
+        self._packed, self._last_class = packed, last_class
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state to a file in .npz format, whole or not at all."""

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -104,6 +105,13 @@ class Predict(OnePass):
                 record.outputs, record.fault = (), error.cause
 
 
+class CtcProgress(NamedTuple):
+    """Of a stream: the likeliest class at its last step, and whether it has given any label."""
+
+    last_class: int | None = None
+    has_labels: bool = False
+
+
 @dataclass(frozen=True)
 class DecodeCtc(OnePass):
     """Decode a model that was trained with CTC. The arguments are those of `Predictor.decode_ctc`.
@@ -133,13 +141,14 @@ class DecodeCtc(OnePass):
         for record, labels in zip(sound, found, strict=True):
             record.outputs = spelling.outputs(labels)
 
-    def decode_chunk(self, engine: Engine, chunk: Record, last_class: int | None) -> int | None:
-        """Decode greedily, after a step with this likeliest class. Return that of the chunk's last step."""
+    def decode_chunk(self, engine: Engine, chunk: Record, before: CtcProgress) -> CtcProgress:
+        """Decode greedily, so that the chunks' labels, and their texts, join to those of the whole."""
         index, blank, spelling = self._plan(engine)
-        if _has_finite_scores(chunk, index):
-            labels, last_class = ctc.greedy(chunk.outputs[index], blank, last_class)
-            chunk.outputs = spelling.outputs(labels)
-        return last_class
+        if not _has_finite_scores(chunk, index):
+            return before
+        labels, last_class = ctc.greedy(chunk.outputs[index], blank, before.last_class)
+        chunk.outputs = spelling.outputs(labels, is_continued=before.has_labels)
+        return CtcProgress(last_class, has_labels=before.has_labels or bool(len(labels)))
 
     def _plan(self, engine: Engine) -> tuple[int, int, Spelling]:
         tensor = engine.choose_output(self.output)

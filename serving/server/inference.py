@@ -8,7 +8,7 @@ from serving import jsonio
 from serving.runtime.decoding.rollout import Rollout, advance
 from serving.runtime.generation import Continue, Generate
 from serving.runtime.records import Record
-from serving.runtime.tasks import DecodeCtc, OnePass, Predict
+from serving.runtime.tasks import CtcProgress, DecodeCtc, OnePass, Predict
 from serving.server import costs, flow, protocol, shorthands
 from serving.server.batcher import Batcher
 from serving.server.limits import CLIENT_LEFT, Limits, Refusal
@@ -56,7 +56,7 @@ class Inference:
                 raise Refusal(f"A request of a stream holds one row, not {rows.count}.")
             if task.beam_size > 1 and isinstance(task, OnePass):
                 raise Refusal("A stream is decoded greedily. Leave out beam_size.")
-        last_class = stream.last_class if stream else None
+        ctc = stream.ctc if stream else CtcProgress()
         for part in rows.parts:
             records = await call(
                 reading / len(rows.parts) + len(part) * costs.PYTHON_ITEM, rows.records, part
@@ -68,7 +68,7 @@ class Inference:
                     await self._continue(model, task, records, on_slice)
                 except Refusal as error:
                     if stream and error.status == CLIENT_LEFT:
-                        stream.keep(records[0], last_class)
+                        stream.keep(records[0], ctc)
                     raise
             elif isinstance(task, OnePass):
                 seconds = sum([model.seconds(record.arrays) for record in records])
@@ -76,7 +76,7 @@ class Inference:
                 await self._batcher.submit(partial(self._run, model), kind, records, seconds)
                 if stream and isinstance(task, DecodeCtc):
                     raise_fault(records)
-                    last_class = await call(seconds, task.decode_chunk, model.engine, records[0], last_class)
+                    ctc = await call(seconds, task.decode_chunk, model.engine, records[0], ctc)
                 elif type(task) is not Predict or len(model.outputs) > len(model.signature.outputs):
                     await self._decode(model, task, records)
             size = sum([output.size for record in records for output in record.outputs])
@@ -87,7 +87,7 @@ class Inference:
         encode = shorthands.text_answer if request.is_plain else protocol.encode
         answer = await call(size * costs.COMPUTED_VALUE, lambda: encode(model.about, request, rows.blocks()))
         if stream:
-            stream.keep(records[0], last_class)
+            stream.keep(records[0], ctc)
         return answer
 
     async def _decode(self, model: ServedSequences, task: OnePass, records: list[Record]) -> None:

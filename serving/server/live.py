@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from serving.flow.pairs import LastFrame
 from serving.runtime.packing import PackedState
 from serving.runtime.records import Record
+from serving.runtime.tasks import CtcProgress
 from serving.server.limits import CLIENT_LEFT, Limits, Refusal
 from serving.server.protocol import Parameters
 from serving.server.served import Served, ServedSequences
@@ -22,13 +23,13 @@ class LiveStream:
     """A stream during one request, on the version that it began with.
 
     Attributes:
-        last_class: For CTC, the likeliest class at its last step.
+        ctc: How far its decoding is.
         last_frame: For RAFT.
     """
 
     model: Served
     state: PackedState | None
-    last_class: int | None = None
+    ctc: CtcProgress = field(default_factory=CtcProgress)
     last_frame: LastFrame | None = None
     is_ending: bool = False
 
@@ -36,9 +37,9 @@ class LiveStream:
         """Have a record go on from here."""
         chunk.state, chunk.is_last = self.state, self.is_ending
 
-    def keep(self, chunk: Record, last_class: int | None) -> None:
+    def keep(self, chunk: Record, ctc: CtcProgress) -> None:
         """Go on from the end of a record, once nothing can fail its request."""
-        self.state, self.last_class = chunk.state or self.state, last_class
+        self.state, self.ctc = chunk.state or self.state, ctc
 
 
 @dataclass

@@ -49,6 +49,9 @@ class ReadOptions:
     def __post_init__(self) -> None:
         for name, value in (("window", self.window), ("stride", self.stride)):
             check_count(name, 1 if value is None else value)
+        for name in ("time_column", "features", "columns"):
+            if isinstance(getattr(self, name), set | frozenset):
+                raise ServingError(f"`{name}` is a set, which has no order. Give a list.")
         if self.decimal not in (None, "point", "comma") or self.dates not in (
             None,
             "day-first",

@@ -328,3 +328,30 @@ def test_gaps_and_bad_numbers_beside_text(tmp_path):
     serving.predict_file(path, source, tmp_path / "out.parquet")
     out = pd.read_parquet(tmp_path / "out.parquet")
     assert list(out["id"]) == texts and [row[-1] for row in out["output"]] == [-1, -1]
+
+
+def reader_of(*parts):
+    split = keras.layers.TextVectorization(vocabulary=list("abcd"))
+    return keras.Sequential([keras.Input((), dtype="string"), split, keras.layers.Embedding(6, 4), *parts])
+
+
+@pytest.mark.parametrize("sequences", [False, True])
+def test_a_saved_model_gives_each_text_its_result_alone(tmp_path, capsys, sequences):
+    both_ways = keras.layers.Bidirectional(keras.layers.GRU(3, return_sequences=sequences))
+    model, texts = reader_of(keras.layers.Conv1D(3, 3, padding="same"), both_ways), ["a b", "a b c d a b"]
+    assert kg.export_saved_model(model, tmp_path / "saved").signature.batching == "padded"
+    together = tf.saved_model.load(tmp_path / "saved")(tf.constant(texts))
+    for text, found in zip(texts, together, strict=True):
+        alone = model(tf.constant([text]))[0]
+        np.testing.assert_allclose(found[: len(alone)], alone, atol=1e-6)
+    kg.explain(model)
+    assert "any lengths share one" in capsys.readouterr().out
+
+
+def test_text_whose_padding_cannot_be_kept_out_is_reported(tmp_path, capsys):
+    model = reader_of(keras.layers.Lambda(lambda x: keras.ops.sort(x, 1), name="sorting"), kg.GRU(3))
+    assert "batches hold equal shapes: layer 'sorting'" in str(
+        kg.export_saved_model(model, tmp_path / "saved")
+    )
+    kg.explain(model)
+    assert "only sequences of equal length share one, as layer 'sorting'" in capsys.readouterr().out

@@ -86,6 +86,8 @@ class ExportCase(Case):
             try:
                 report = EXPORTERS[self.target](model, Path(folder, "model"), streaming=self.streaming)
             except ValueError as error:
+                if "differs from Keras" in str(error) and _is_rounding_error(model, records[0], random):
+                    return "refused: Keras's own output is rounding error"
                 if (
                     self.declared
                     and "has a time axis" in str(error)
@@ -160,6 +162,15 @@ class ExportCase(Case):
         yield [results([x]) for x in records]
         if self.streaming:
             yield [results(self.chunks(x, random)) for x in records]
+
+
+def _is_rounding_error(model, record, random):
+    """Whether a change in the inputs' last digit moves an output by a tenth of the export's tolerance."""
+    if record.dtype.kind != "f":
+        return False
+    short = np.float32(random.normal(0, 0.7, (8, model.inputs[0].shape[1] or 9, *record.shape[1:])))
+    before, after = (keras.tree.flatten(model(x)) for x in (short, np.nextafter(short, np.inf)))
+    return any(np.abs(a - b).max() > 2e-5 * np.abs(a).max() for a, b in zip(before, after, strict=True))
 
 
 def _is_recurrent(layer):

@@ -17,6 +17,7 @@ OLD_FILES = [
 EXPORTS = [
     ExportCase(pieces=["reverse scan", "spectrum", "lengths mask"], end="dot softmax"),
     ExportCase(pieces=["first 40", "stock gru"], streaming=True),
+    ExportCase(front="masked tokens", pieces=["frames"], end="two outputs", declared=True, streaming=True),
     ExportCase(pieces=["sorted"], streaming=True),
 ]
 

@@ -88,7 +88,9 @@ class Spelling:
         """The description of what `outputs` returns."""
         return [tokens, Tensor("text", TEXT, ())] if self.names else [tokens]
 
-    def outputs(self, tokens: np.ndarray) -> Sequence[np.ndarray]:
+    def outputs(self, tokens: np.ndarray, *, is_continued: bool = False) -> Sequence[np.ndarray]:
+        """With `is_continued`, the text follows that of earlier tokens."""
         if not self.names:
             return [tokens]
-        return [tokens, np.array(self.separator.join(map(self.name, tokens.tolist())), object)]
+        names = list(map(self.name, tokens.tolist()))
+        return [tokens, np.array(self.separator.join(["", *names] if is_continued else names), object)]
