@@ -126,10 +126,11 @@ def _round(
         any_coarse.value += ir.as_int(factor.value.compare("ogt", coarsest).first())
 
         def write(column: Int, mask: Mask | None, is_rest: bool) -> None:
-            value = Variable(scaled(column, mask) * inverse)
+            # A product fused with `_store_short`'s sum could round a near tie the other way than `rint` does.
+            value = Variable(scaled(column, mask).unfused_product(inverse))
             if is_rest:
                 for _ in for_range(earlier):
-                    value.value = (value.value - value.value.intrinsic("rint")) * (2 * LARGEST)
+                    value.value = (value.value - value.value.intrinsic("rint")).unfused_product(2 * LARGEST)
             _store_short(rounded.row(row) + column // 2, value.value)
 
         with if_(earlier.equals(0)):

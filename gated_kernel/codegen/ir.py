@@ -251,6 +251,10 @@ class Vector(Value):
 
     __radd__, __rmul__ = __add__, __mul__
 
+    def unfused_product(self, other: Vector | float) -> Vector:
+        """A product that is rounded before any sum, so that every use of it sees the same value."""
+        return self._binary("fmul", as_vector(other))
+
     def compare(self, how: str, other: Vector | float) -> Mask:
         """By one of LLVM's conditions, such as "olt"."""
         return Mask.of(f"fcmp {how} {self.typed}, {as_vector(other)}")

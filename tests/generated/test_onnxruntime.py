@@ -28,3 +28,8 @@ def test_products_in_integers(values):
 def test_damaged_steps():
     outcomes = Counter(case.check() for case in drawn(DamagedStepCase, 0, 100))
     assert outcomes["refused"] > outcomes["ran"] > 0
+
+
+def test_an_input_that_lies_halfway_between_two_integers_is_rounded_one_way():
+    sizes = {"units": 128, "features": 300, "rows": 49}
+    assert_pass(OperatorCase(seed=408320, operator="LSTM", weights="int8 row", values="unscaled", **sizes))
