@@ -107,8 +107,7 @@ class OperatorCase(Case):
         if not all(np.abs(y).max() < 1e6 for y in expected):
             return "diverged"
         # Near a kink or in a chaotic run, rounding alone moves the oracle as far.
-        nudges = np.random.default_rng(0).normal(size=(3, *feeds["X"].shape)).astype("float32")
-        others = [oracle.run(None, feeds | {"X": feeds["X"] * (1 + n * 2e-6)}) for n in nudges]
+        others = [oracle.run(None, _nudged(feeds, seed)) for seed in range(3)]
         tolerance = INTEGER_TOLERANCE if "int8" in self.weights else TOLERANCE
         outcome = "equal"
         for index, (name, got, want) in enumerate(zip(self.outputs, found, expected, strict=True)):
@@ -188,6 +187,13 @@ class OperatorCase(Case):
         return helper.make_model(
             graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=8
         ), feeds
+
+
+def _nudged(feeds, seed):
+    """The inputs and the initial states, each value off by about two millionths."""
+    random = np.random.default_rng(seed)
+    moved = {name: feeds[name] for name in "Xhc" if name in feeds}
+    return feeds | {name: np.float32(x * random.normal(1, 2e-6, x.shape)) for name, x in moved.items()}
 
 
 def _declared(name, values):
