@@ -300,3 +300,12 @@ def test_a_pytorch_layer_s_file_is_not_called_a_broken_raft(tmp_path, capsys):
     np.savez(tmp_path / "lstm.npz", weight_ih_l0=normal(8, 3))
     assert main(["export", str(tmp_path / "lstm.npz"), "-o", str(tmp_path / "model.onnx")]) == 1
     assert "load_torch_weights" in capsys.readouterr().err
+
+
+def test_a_saturated_tanh_stays_in_its_range(tmp_path):
+    """onnxruntime's own reaches 1.0000002."""
+    given = keras.Input((None, 1))
+    model = keras.Model(given, keras.ops.log(2 + keras.ops.tanh(given)) ** 2.5)
+    x = np.linspace(-12, -6, 5000, dtype="float32")[None, :, None]
+    found = serving.Predictor(kg.export_onnx(model, tmp_path / "model.onnx").path).predict(x)
+    np.testing.assert_allclose(found, model(x), atol=1e-6, equal_nan=False)

@@ -118,7 +118,7 @@ def test_both_formats_take_strings(name, shape, tmp_path):
             predictor.predict(["cat", bad])
     batch = tf.reshape(TEXTS, [-1, *shape])
     assert_close(
-        tf.saved_model.load(kg.export_saved_model(model, tmp_path / "saved").path)(batch), model(batch)
+        tf.saved_model.load(kg.export_saved_model(model, tmp_path / "saved").path)(batch), np.stack(expected)
     )
 
 

@@ -15,7 +15,7 @@ from keras_gated.export.formats import Format, Reloaded
 from keras_gated.export.onnx import rounding
 from keras_gated.export.onnx.compact import compact
 from keras_gated.export.onnx.convert import to_onnx
-from keras_gated.export.onnx.precision import spell_out_last_sigmoids
+from keras_gated.export.onnx.precision import clip_before_domains, spell_out_last_sigmoids
 from keras_gated.export.onnx.steps import StepStore
 from keras_gated.export.plan import Plan
 from serving.runtime import encoder, session
@@ -83,6 +83,7 @@ def _convert(plan: Plan) -> OnnxFile:
     graph, steps = proto.graph, stores[-1]
     rounding.mark_weights(graph, steps.parameters())
     spell_out_last_sigmoids(graph)
+    clip_before_domains(graph)
     _declare(proto, signature)
     signature = replace(signature, context=encoder.needed_context(graph, signature))
     compact(graph, steps.labels() | {tensor.name for tensor in signature.context})
