@@ -19,7 +19,8 @@ class Plain(keras.Layer):
         super().__init__()
         self.state_size, self.units = like.state_widths, like.units
         self.w = [self.add_weight(shape=w.shape, name=w.name, trainable=w.trainable) for w in like.weights]
-        self.set_weights(like.get_weights())
+        for weight, source in zip(self.w, like.weights, strict=True):
+            weight.assign(source)
 
 
 class PlainUnit(Plain):

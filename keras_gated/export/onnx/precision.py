@@ -13,20 +13,8 @@ from serving.runtime.onnx_graph import subgraphs
 _MIXING = {"MatMul", "Gemm", "Einsum", "Conv", "RNN", "GRU", "LSTM", "Loop", "If"}
 _RANGES = {"Tanh": (-1.0, 1.0), "Sigmoid": (0.0, 1.0)}
 _WITH_A_DOMAIN = {"Log", "Sqrt", "Pow", "Asin", "Acos", "Acosh", "Atanh"}
-_ARITHMETIC = {
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "Neg",
-    "Identity",
-    "Where",
-    "Slice",
-    "Split",
-    "Reshape",
-    "Squeeze",
-    "Unsqueeze",
-}
+_SHAPING = {"Identity", "Where", "Slice", "Split", "Reshape", "Squeeze", "Unsqueeze"}
+_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Neg", *_SHAPING}
 
 
 def spell_out_last_sigmoids(graph: onnx.GraphProto) -> None:
