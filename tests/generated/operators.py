@@ -104,7 +104,12 @@ class OperatorCase(Case):
         expected, before = oracle.run(None, feeds), program.calls()
         found = session.run(None, feeds)
         assert (program.calls() == before) == self.stays, "The node ran elsewhere than the manual says."
-        if not all(np.abs(y).max() < 1e6 for y in expected):
+        # An LSTM's cell state may overflow behind outputs that are bounded.
+        hidden = []
+        if self.operator == "LSTM" and "activations" in self.attributes:
+            with_state = self.but(outputs=["Y_c"]).model_and_feeds()[0].SerializeToString()
+            hidden = onnxruntime.InferenceSession(with_state, options).run(None, feeds)
+        if not all(np.abs(y).max() < 1e6 for y in (*expected, *hidden)):
             return "diverged"
         # Near a kink or in a chaotic run, rounding alone moves the oracle as far.
         others = [oracle.run(None, _nudged(feeds, seed)) for seed in range(3)]
