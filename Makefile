@@ -73,13 +73,15 @@ installs: .venv/installed-dev
 	tests/installs.sh $(PYTHONS)
 
 # The tests on the oldest, or the newest, version of each dependency that pyproject.toml allows.
-oldest: RESOLUTION := lowest-direct
-newest: RESOLUTION := highest
+build/oldest.txt: pyproject.toml | .venv/installed-dev
+	rm -f $@
+	$(BIN)/uv pip compile -q pyproject.toml --extra all --resolution lowest-direct --no-deps -o $@
+
+oldest: build/oldest.txt
+oldest: PINS := -c build/oldest.txt
 oldest newest: .venv/installed-dev
-	rm -f build/$@.txt
-	$(BIN)/uv pip compile -q pyproject.toml --extra all --resolution $(RESOLUTION) --no-deps -o build/$@.txt
 	$(BIN)/uv venv -q --clear build/$@
-	$(BIN)/uv pip install -q -p build/$@ -c build/$@.txt -e ".[all,dev]"
+	$(BIN)/uv pip install -q -p build/$@ $(PINS) -e ".[all,dev]"
 	$(BIN)/uv pip install -q -p build/$@ -c constraints.txt --no-deps $(BARE)
 	build/$@/bin/pytest -q -n 2 --dist loadfile $(TESTS)
 
