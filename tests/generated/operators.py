@@ -104,11 +104,11 @@ class OperatorCase(Case):
         expected, before = oracle.run(None, feeds), program.calls()
         found = session.run(None, feeds)
         assert (program.calls() == before) == self.stays, "The node ran elsewhere than the manual says."
-        # An LSTM's cell state may overflow behind outputs that are bounded.
+        # A state may overflow behind outputs that are bounded, and the oracle's Softplus does above 88.
         hidden = []
-        if self.operator == "LSTM" and "activations" in self.attributes:
-            with_state = self.but(outputs=["Y_c"]).model_and_feeds()[0].SerializeToString()
-            hidden = onnxruntime.InferenceSession(with_state, options).run(None, feeds)
+        if "activations" in self.attributes:
+            every = self.but(outputs=["Y", "Y_c"] if self.operator == "LSTM" else ["Y"]).model_and_feeds()[0]
+            hidden = onnxruntime.InferenceSession(every.SerializeToString(), options).run(None, feeds)
         if not all(np.abs(y).max() < 1e6 for y in (*expected, *hidden)):
             return "diverged"
         # Near a kink or in a chaotic run, rounding alone moves the oracle as far.
