@@ -12,7 +12,7 @@ from functools import partial
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route, Router
+from starlette.routing import Match, Route, Router
 from starlette.types import Receive, Scope, Send
 
 from serving.cores import usable_cores
@@ -108,10 +108,19 @@ class Server:
         except Exception as error:
             await call.fail(error)
         seconds = time.perf_counter() - start
-        if (name := call.asked_model) is not None:
+        name = self._model_in(scope) if call.status == 401 else call.asked_model  # a 401 is never routed
+        if name is not None:
             self._metrics.answered(name if name in self.repository.models else "", call.status, seconds)
         if call.error or self._log_requests:
             call.write(self.log, seconds)
+
+    def _model_in(self, scope: Scope) -> str | None:
+        """The name in the path, if this is an inference request."""
+        for route in self._router.routes:
+            match, found = route.matches(scope)
+            if match is Match.FULL and isinstance(found["endpoint"], _AsgiEndpoint):
+                return found["path_params"]["name"]
+        return None
 
     async def _infer(self, action: str, scope: Scope) -> None:
         call, name, number = scope["call"], scope["path_params"]["name"], scope["path_params"].get("version")

@@ -156,6 +156,8 @@ def test_a_key_guards_all_but_health_and_stays_out_of_the_log(tagger, tmp_path):
             assert send(address, "/v2/models/tagger/infer", b"", {"Content-Length": 99, **wrong})[0] == 401
         assert_close(answered(address, headers=dict(right), request_id=KEY)[1], tagger.reference(X))
         assert send(address, "/v2/models/tagger/infer", {**message(name=KEY), "id": forged}, right)[0] == 400
+        counts = str(send(address, "/metrics", headers=right))
+        assert 'gated_requests_total{model="tagger",status="401"} 3.0' in counts
         keys.write_text("rotated")
         server.send_signal(signal.SIGHUP)
         wait_until(lambda: send(address, "/v2", headers=right)[0] == 401)
