@@ -5,8 +5,6 @@ import json
 import textwrap
 from typing import Any
 
-import msgspec
-
 from serving.commands import add_load_options, load_options
 from serving.signature import Tensor
 
@@ -70,6 +68,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _with_defaults(value: Any) -> Any:
     """A part of a signature as it is stored, and with the fields that have their defaults."""
+    import msgspec  # here, as every command's start imports this module
+
     if isinstance(value, msgspec.Struct):
         fields = msgspec.structs.fields(value)
         return {field.encode_name: _with_defaults(getattr(value, field.name)) for field in fields}

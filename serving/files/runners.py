@@ -62,9 +62,8 @@ def cluster(model: Model, task: Task, address: str) -> Iterator[Runner]:
         future = client.submit(_compute, _Whole(work), content, copies, pure=False)
 
         def wait() -> None:
-            done = {copy.position: copy for copy in future.result().value}
-            for record in (record for record in records if record.position in done):
-                record.outputs, record.fault = done[record.position].outputs, done[record.position].fault
+            for record, done in zip(records, future.result().value, strict=True):
+                record.outputs, record.fault = done.outputs, done.fault
 
         return wait
 
