@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from gated_kernel.codegen.control import Variable, for_range
-from gated_kernel.codegen.ir import Floats, Int
+from gated_kernel.codegen.ir import Int
 from gated_kernel.codegen.routines import routine
+from gated_kernel.codegen.vectors import Floats
 from gated_kernel.runtime import jit
 from serving.cores import usable_cores
 

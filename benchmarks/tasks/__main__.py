@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 
-PARTS = ("denoiser", "tagger", "translator")
+PARTS = ("denoiser", "tagger", "translator", "sizes")
 
 if __name__ == "__main__":
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
