@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gated_kernel.codegen import ir
+from gated_kernel.codegen import ir, vectors
 from gated_kernel.codegen.control import Variable, for_range, if_
-from gated_kernel.codegen.ir import Bool, Floats, Int, Mask, Number, Vector
+from gated_kernel.codegen.ir import Bool, Int, Number
 from gated_kernel.codegen.routines import routine
+from gated_kernel.codegen.vectors import Floats, Mask, Vector
 
 
 class Matrix(NamedTuple):
@@ -32,7 +33,7 @@ def along(width: Int, body: Callable[[Int, Mask | None], None]) -> None:
     for column in for_range(0, whole, ir.lanes()):
         body(column, None)
     with if_(whole < width):
-        body(whole, ir.first_lanes(width - whole))
+        body(whole, vectors.first_lanes(width - whole))
 
 
 @routine
@@ -82,7 +83,7 @@ class Magnitudes(NamedTuple):
 def magnitudes(values: Matrix, rows: Int, width: Int) -> Magnitudes:
     found = Floats.local(2)
     _measure(values, rows, width, found)
-    count = ir.as_floats(ir.maximum(rows * width, 1))
+    count = vectors.as_floats(ir.maximum(rows * width, 1))
     return Magnitudes(found.broadcast(), (found + 1).broadcast() / count)
 
 
@@ -92,16 +93,16 @@ def flat_magnitudes(values: Floats, count: Int) -> Magnitudes:
 
 @routine
 def _measure(values: Matrix, rows: Int, width: Int, largest_and_sum: Floats) -> None:
-    largest, total = Variable(ir.as_vector(0)), Variable(ir.as_vector(0))
+    largest, total = Variable(vectors.as_vector(0)), Variable(vectors.as_vector(0))
     for row in for_range(rows):
 
         def add(column: Int, mask: Mask | None, row: Int = row) -> None:
             size = (values.row(row) + column).load(mask).intrinsic("fabs")
-            largest.value = ir.larger(largest.value, size)
+            largest.value = vectors.larger(largest.value, size)
             total.value += size
 
         along(width, add)
-    largest_and_sum.store_one(largest.value.across_lanes(ir.larger))
+    largest_and_sum.store_one(largest.value.across_lanes(vectors.larger))
     (largest_and_sum + 1).store_one(total.value.total())
 
 
@@ -110,4 +111,4 @@ def drain(total: Floats, part: Floats, count: Int) -> None:
     """Add whole vectors to a total, and set them to zero."""
     for index in for_range(0, count, ir.lanes()):
         (total + index).store((total + index).load() + (part + index).load())
-        (part + index).store(ir.as_vector(0))
+        (part + index).store(vectors.as_vector(0))

@@ -10,9 +10,10 @@ from typing import Literal, NamedTuple
 from gated_kernel.codegen import arrays, ir
 from gated_kernel.codegen.arrays import Matrix
 from gated_kernel.codegen.control import Variable, for_range, if_, return_, while_
-from gated_kernel.codegen.ir import Floats, Int, Ints, Number, Pointer, Words, select
+from gated_kernel.codegen.ir import Int, Ints, Number, Pointer, Words, select
 from gated_kernel.codegen.routines import routine
 from gated_kernel.codegen.team import Team
+from gated_kernel.codegen.vectors import Floats
 
 # A copy of fewer floats is not worth sharing among threads.
 SHARED_FLOATS = 2**14

@@ -12,10 +12,11 @@ from gated_kernel.codegen.convolution import Convolution, output_size
 from gated_kernel.codegen.dense import Dense
 from gated_kernel.codegen.integer import IntegerDense
 from gated_kernel.codegen.interface import TENSOR_WORDS, Options, Pass
-from gated_kernel.codegen.ir import Bool, Floats, Int, Ints, Number, Pointer, Words, select
+from gated_kernel.codegen.ir import Bool, Int, Ints, Number, Pointer, Words, select
 from gated_kernel.codegen.layout import Arena, Columns, Operand, Resources, SizeTable
 from gated_kernel.codegen.plan import HEADER_FLOATS, Plan, Workload
 from gated_kernel.codegen.team import SLOT_WORDS, Team
+from gated_kernel.codegen.vectors import Floats
 from gated_kernel.graph import derivative
 from gated_kernel.graph.nodes import Place
 from gated_kernel.graph.schedule import Schedule

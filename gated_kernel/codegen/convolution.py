@@ -8,10 +8,11 @@ from typing import NamedTuple
 from gated_kernel.codegen import arrays, ir, matmul, tiles
 from gated_kernel.codegen.arrays import Matrix
 from gated_kernel.codegen.control import Variable, for_range, if_
-from gated_kernel.codegen.ir import Bool, Floats, Int, Ints, Words
+from gated_kernel.codegen.ir import Bool, Int, Ints, Words
 from gated_kernel.codegen.layout import Resources, SizeTable, uneven
 from gated_kernel.codegen.team import Team
 from gated_kernel.codegen.tiles import DIRECT, Form, PatchAxis, Tiling, points_of
+from gated_kernel.codegen.vectors import Floats
 from gated_kernel.graph.step import LinearMap
 
 # With fewer channels, or fewer tiles in a call, the transforms cost more than Winograd's method saves.

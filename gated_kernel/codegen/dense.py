@@ -3,11 +3,12 @@
 from gated_kernel.codegen import arrays, ir, matmul
 from gated_kernel.codegen.arrays import Matrix
 from gated_kernel.codegen.control import for_range
-from gated_kernel.codegen.ir import Floats, Int
+from gated_kernel.codegen.ir import Int
 from gated_kernel.codegen.layout import Resources, uneven
 from gated_kernel.codegen.matmul import NO_SCALES, Left
 from gated_kernel.codegen.routines import routine
 from gated_kernel.codegen.team import Team
+from gated_kernel.codegen.vectors import Floats
 from gated_kernel.graph.step import LinearMap
 
 

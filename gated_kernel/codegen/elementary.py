@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gated_kernel.codegen import ir
+from gated_kernel.codegen import ir, vectors
 from gated_kernel.codegen.control import for_range
-from gated_kernel.codegen.ir import Float, Floats, Vector, select
+from gated_kernel.codegen.ir import select
 from gated_kernel.codegen.routines import routine
+from gated_kernel.codegen.vectors import Float, Floats, Vector
 
 # Adding this leaves a small number's nearest integer in a float's lowest bits.
 _ROUNDER = 1.5 * 2**23
@@ -40,7 +41,9 @@ def _exponential(x: Vector, shift: int = 0) -> tuple[Vector, Vector]:
     n = rounded - rounder
     r = n * -_LN2_HIGH + x
     r = n * -_LN2_LOW + r
-    curve = functools.reduce(lambda total, factor: total * r + factor, _CURVE[1:], ir.as_vector(_CURVE[0]))
+    curve = functools.reduce(
+        lambda total, factor: total * r + factor, _CURVE[1:], vectors.as_vector(_CURVE[0])
+    )
     words = f"<{ir.lanes()} x i32>"
     bits = Vector.of(f"bitcast {rounded.typed} to {words}")
     bits = Vector.of(f"shl {words} {bits}, splat (i32 23)")

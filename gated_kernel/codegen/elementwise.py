@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-from gated_kernel.codegen import ir
+from gated_kernel.codegen import ir, vectors
 from gated_kernel.codegen.arrays import Matrix
 from gated_kernel.codegen.control import Variable, for_range, if_
 from gated_kernel.codegen.elementary import OPERATIONS
-from gated_kernel.codegen.ir import Bool, Floats, Int, Mask, Vector
+from gated_kernel.codegen.ir import Bool, Int
 from gated_kernel.codegen.layout import SizeTable
+from gated_kernel.codegen.vectors import Floats, Mask, Vector
 from gated_kernel.graph.nodes import Node, ordered
 from gated_kernel.graph.schedule import ColumnRange, FusedLoop, Stage, Store, is_summed
 
@@ -54,7 +55,7 @@ def _write_loop(
 
     def compute(node: Node, values: dict[Node, Vector]) -> Vector:
         if node.operation == "constant":
-            return ir.as_vector(node.value)
+            return vectors.as_vector(node.value)
         return OPERATIONS[node.operation](*(values[argument] for argument in node.arguments))
 
     for node in nodes:
@@ -68,10 +69,10 @@ def _write_loop(
                 target.store_one(for_row[store.node])
         return
 
-    sums = {store.node: Variable(ir.as_vector(0)) for store in loop.stores if is_summed(store)}
+    sums = {store.node: Variable(vectors.as_vector(0)) for store in loop.stores if is_summed(store)}
     width = table(loop.width)
     for column in for_range(0, width, ir.lanes()):
-        values, mask = dict(for_row), ir.first_lanes(width - column)
+        values, mask = dict(for_row), vectors.first_lanes(width - column)
         with ir.interleaved():
             for node in nodes:
                 if node.width:

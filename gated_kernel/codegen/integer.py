@@ -7,15 +7,16 @@ is rounded and multiplied in turn, until the rest is too small to matter.
 
 import numpy as np
 
-from gated_kernel.codegen import arrays, ir, matmul
+from gated_kernel.codegen import arrays, ir, matmul, vectors
 from gated_kernel.codegen.arrays import Matrix
 from gated_kernel.codegen.control import Variable, for_range, if_, while_
 from gated_kernel.codegen.dense import Dense, pack_together
-from gated_kernel.codegen.ir import Bool, Floats, Int, Mask, Target, select
+from gated_kernel.codegen.ir import Bool, Int, Target, select
 from gated_kernel.codegen.layout import Resources, uneven
 from gated_kernel.codegen.matmul import Left, Scales
 from gated_kernel.codegen.routines import routine
 from gated_kernel.codegen.team import Team
+from gated_kernel.codegen.vectors import Floats, Mask
 from gated_kernel.graph.step import LinearMap
 
 LARGEST = 2**15 - 1
@@ -108,18 +109,18 @@ def _round(
     """
     any_coarse, coarsest = Variable(0), (scales + channels).broadcast()
     for row in for_range(rows):
-        largest, spoiled = Variable(ir.as_vector(1e-30)), Variable(ir.as_vector(0))
+        largest, spoiled = Variable(vectors.as_vector(1e-30)), Variable(vectors.as_vector(0))
 
-        def scaled(column: Int, mask: Mask | None, row: Int = row) -> ir.Vector:
+        def scaled(column: Int, mask: Mask | None, row: Int = row) -> vectors.Vector:
             return (operand.row(row) + column).load(mask) * (scales + column).load(mask)
 
         def measure(column: Int, mask: Mask | None) -> None:
             value = scaled(column, mask)
-            largest.value = ir.larger(largest.value, value.intrinsic("fabs"))
+            largest.value = vectors.larger(largest.value, value.intrinsic("fabs"))
             spoiled.value += value * 0
 
         arrays.along(channels, measure)
-        unit = largest.value.across_lanes(ir.larger) * (1 / LARGEST)
+        unit = largest.value.across_lanes(vectors.larger) * (1 / LARGEST)
         inverse, factor, previous = 1 / unit, Variable(unit), Variable(unit)
         for _ in for_range(earlier):
             previous.value, factor.value = factor.value, factor.value * (0.5 / LARGEST)
@@ -142,8 +143,10 @@ def _round(
     return any_coarse.value
 
 
-def _store_short(target: Floats, value: ir.Vector) -> None:
+def _store_short(target: Floats, value: vectors.Vector) -> None:
     """Adding 1.5 * 2^23 leaves a small number's nearest integer in a float's lowest bits."""
     words, shorts = (f"<{ir.lanes()} x i{bits}>" for bits in (32, 16))
-    bits = ir.Vector.of(f"bitcast {(value + 1.5 * 2**23).typed} to {words}")
-    ir.emit(f"store {shorts} {ir.Vector.of(f'trunc {words} {bits} to {shorts}')}, {target.typed}, align 2")
+    bits = vectors.Vector.of(f"bitcast {(value + 1.5 * 2**23).typed} to {words}")
+    ir.emit(
+        f"store {shorts} {vectors.Vector.of(f'trunc {words} {bits} to {shorts}')}, {target.typed}, align 2"
+    )

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from gated_kernel.codegen import ir
 from gated_kernel.codegen.arrays import Matrix
-from gated_kernel.codegen.ir import Bool, Floats, Int, Ints, Number
+from gated_kernel.codegen.ir import Bool, Int, Ints, Number
+from gated_kernel.codegen.vectors import Floats
 from gated_kernel.graph.nodes import Place
 
 LINE = 16  # floats in a cache line

@@ -12,9 +12,10 @@ from typing import NamedTuple
 from gated_kernel.codegen import ir
 from gated_kernel.codegen.arrays import Matrix
 from gated_kernel.codegen.control import Variable, for_range, if_, return_
-from gated_kernel.codegen.ir import Floats, Int, Ints, Pointer, Vector, minimum, select
+from gated_kernel.codegen.ir import Int, Ints, Pointer, minimum, select
 from gated_kernel.codegen.routines import pointer_to, routine
 from gated_kernel.codegen.team import Team
+from gated_kernel.codegen.vectors import Floats, Vector, as_vector, first_lanes, shuffle
 
 TILE_ROWS = 6
 # A part of a panel stays in the first cache, and a part of the left matrix in the second.
@@ -222,7 +223,7 @@ def _tile(
     pace = select(is_panel, 4 * vectors * ir.lanes() // 16, 0)
     for repeat in for_range(repeats):
         targets = [result.row(repeat * rows + row) for row in range(rows)]
-        sums = [[Variable(ir.as_vector(0)) for _ in offsets] for _ in targets]
+        sums = [[Variable(as_vector(0)) for _ in offsets] for _ in targets]
         a, b = Variable(left.data + repeat * rows * left.row), Variable(right.data)
         for target, offset in itertools.product(targets, offsets[:: max(1, 16 // ir.lanes())]):
             (target + offset).prefetch()
@@ -291,9 +292,7 @@ def pack(target: Floats, source: Matrix, depth: Int, columns: Int, first: Int, s
             breadth = minimum(width - column, panel())
             for k in for_range(top, minimum(top + 16, depth)):
                 for offset in for_range(0, breadth, ir.lanes()):
-                    values = (source.row(k) + (column + offset)).load(
-                        ir.first_lanes(columns - column - offset)
-                    )
+                    values = (source.row(k) + (column + offset)).load(first_lanes(columns - column - offset))
                     (target + (column * depth + k * breadth + offset)).store(values)
 
 
@@ -307,7 +306,7 @@ def pack_transposed(target: Floats, source: Matrix, depth: Int, columns: Int, fi
         breadth = minimum(width - start, panel())
         for k in for_range(0, depth, lanes):
             for row in for_range(lanes):
-                mask = ir.first_lanes(select(column + row < columns, depth - k, 0))
+                mask = first_lanes(select(column + row < columns, depth - k, 0))
                 (square + row * lanes).store((source.row(column + row) + k).load(mask))
             vectors = [(square + row * lanes).load() for row in range(lanes)]
             for _ in range(lanes.bit_length() - 1):  # so many perfect shuffles transpose a square
@@ -315,7 +314,7 @@ def pack_transposed(target: Floats, source: Matrix, depth: Int, columns: Int, fi
                     [half + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for half in (0, lanes // 2)
                 ]
                 vectors = [
-                    ir.shuffle(a, b, order)
+                    shuffle(a, b, order)
                     for a, b in zip(vectors, vectors[lanes // 2 :], strict=False)
                     for order in orders
                 ]

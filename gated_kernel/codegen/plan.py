@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from gated_kernel.codegen import ir, matmul
 from gated_kernel.codegen.control import Variable, while_
-from gated_kernel.codegen.ir import Bool, Floats, Int, Ints
+from gated_kernel.codegen.ir import Bool, Int, Ints
 from gated_kernel.codegen.layout import Arena
+from gated_kernel.codegen.vectors import Floats
 
 # The multiplications, some 30 microseconds' worth, that make it worth waking another thread.
 THREAD_WORK = 2**22

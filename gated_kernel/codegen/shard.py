@@ -7,10 +7,11 @@ from gated_kernel.codegen.arrays import Matrix
 from gated_kernel.codegen.batch import Block
 from gated_kernel.codegen.call import Buffer, KernelCall
 from gated_kernel.codegen.control import for_range, if_
-from gated_kernel.codegen.ir import Bool, Floats, Int, Ints, select
+from gated_kernel.codegen.ir import Bool, Int, Ints, select
 from gated_kernel.codegen.layout import Operand
 from gated_kernel.codegen.plan import HEADER_FLOATS
 from gated_kernel.codegen.team import Team
+from gated_kernel.codegen.vectors import Floats
 from gated_kernel.graph.nodes import Place
 from gated_kernel.graph.schedule import ColumnRange, Stage, is_zero_at_first
 

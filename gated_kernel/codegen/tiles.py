@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gated_kernel.codegen import ir, matmul, winograd
+from gated_kernel.codegen import ir, matmul, vectors, winograd
 from gated_kernel.codegen.arrays import Matrix
 from gated_kernel.codegen.control import Variable, for_range, if_
-from gated_kernel.codegen.ir import Floats, Int, Ints, Number, Vector, Words
+from gated_kernel.codegen.ir import Int, Ints, Number, Words
 from gated_kernel.codegen.matmul import Left
 from gated_kernel.codegen.routines import routine
 from gated_kernel.codegen.team import Team
+from gated_kernel.codegen.vectors import Floats, Vector
 
 Form = tuple[tuple[int, int], tuple[int, int]]
 """For the last two axes, the window that Winograd's method covers and the outputs of a tile."""
@@ -268,7 +269,7 @@ def transform_kernel(
                 tiling.channels * tiling.width,
             )
             for column in for_range(0, tiling.width, ir.lanes()):
-                mask, plain = ir.first_lanes(tiling.width - column), source.beside(column)
+                mask, plain = vectors.first_lanes(tiling.width - column), source.beside(column)
                 spread = Matrix(points.data + (row * tiling.wide + column), depth * tiling.wide)
 
                 def total(point: Number, spread: Matrix = spread) -> Vector:
@@ -328,7 +329,7 @@ class PatchAxis(NamedTuple):
     points: Int
 
 
-def _reader(rows: Matrix, mask: ir.Mask) -> Callable[[Number], Vector]:
+def _reader(rows: Matrix, mask: vectors.Mask) -> Callable[[Number], Vector]:
     return lambda index: rows.row(index).load(mask)
 
 
@@ -336,5 +337,5 @@ def _writer(rows: Matrix) -> Callable[[Number, Vector], None]:
     return lambda index, value: rows.row(index).store(value)
 
 
-def _adder(rows: Matrix, mask: ir.Mask) -> Callable[[Number, Vector], None]:
+def _adder(rows: Matrix, mask: vectors.Mask) -> Callable[[Number, Vector], None]:
     return lambda index, value: rows.row(index).store(value + rows.row(index).load(mask), mask)
