@@ -38,6 +38,12 @@ def check_count(name: str, value: object) -> None:
         raise ServingError(f"{name} must be a whole number of 1 or more, not {value!r}.")
 
 
+def check_ordered(name: str, value: object) -> None:
+    """Raise ServingError if an argument whose order matters is a set."""
+    if isinstance(value, set | frozenset):
+        raise ServingError(f"`{name}` is a set, which has no order. Give a list.")
+
+
 def newer_format(what: object, version: int, known: int) -> ServingError:
     """The error for a file that a later release wrote."""
     return ServingError(

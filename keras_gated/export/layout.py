@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_gated.tables.dataset import TableDataset
+from serving.errors import check_ordered
 from serving.signature import Signature, Tensor
 
 _EXAMPLES = 4
@@ -26,8 +27,7 @@ class TableLayout:
             raise ValueError(
                 f"`table` is the `TableDataset` that trained the model, not a {type(dataset).__name__}."
             )
-        if isinstance(quantiles, set | frozenset):
-            raise ValueError("`quantiles` is a set, which has no order. Give a list, in the output's order.")
+        check_ordered("quantiles", quantiles)
         self._quantiles = () if quantiles is None else tuple(map(float, quantiles))
         if not all(0 < quantile < 1 for quantile in self._quantiles):
             raise ValueError(f"`quantiles` lie between 0 and 1. Received: {list(self._quantiles)}")

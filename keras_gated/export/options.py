@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras_gated.common import arguments
 from keras_gated.export.layout import TableLayout
 from keras_gated.export.thresholds import Threshold, losses_of, with_threshold
+from serving.errors import check_ordered
 from serving.runtime.records import describe_shape
 from serving.signature import Signature, Tensor
 
@@ -91,8 +92,7 @@ def _by_tensor(option: str, kind: str, given: Names, tensors: Sequence[Tensor]) 
     for key, listed in (given or {}).items():
         if key not in known:
             raise ValueError(f"`{option}` names the {kind} {key!r}, but the model's {kind}s are {known}.")
-        if isinstance(listed, set | frozenset):
-            raise ValueError(f"`{option}` is a set, which has no order. Give a list, in the model's order.")
+        check_ordered(option, listed)
         names = tuple(listed)
         is_blank = option == "features" and not all(str(name).strip() for name in names)
         if isinstance(listed, str) or is_blank or not all(isinstance(name, str) for name in names):

@@ -63,6 +63,7 @@ class Chain(NamedTuple):
             order, counts = masks.packing(self.mask)
             packed = ops.take_along_axis(tags, order, 1)
             before, is_first = ops.take_along_axis(packed, ops.maximum(counts - 2, 0), 1), counts <= 1
+        before = ops.clip(before, 0, self.transitions.shape[0] - 1)  # the loss names a tag out of range
         entering = ops.where(is_first[..., None], self.start, ops.take(self.transitions, before, 0))
         logits = entering + self.emissions + self._ahead(ops.logsumexp)
         losses = ops.sparse_categorical_crossentropy(tags, logits, from_logits=True)

@@ -82,10 +82,7 @@ def _require_no_gap(name: str, column: Any, step: Spacing, window: int) -> None:
     if pa.types.is_integer(times.type) if step.unit == "number" else pa.types.is_timestamp(times.type):
         values = times.cast(pa.int64()).to_numpy()
         for row in np.flatnonzero(~spacing.follows(values[:-1], values[1:], times.type, step))[:1].tolist():
-            raise RecordError(
-                f"by {name!r}, {times[row + 1]} is not {step} after {times[row]}, as the model's steps are. "
-                "Add the missing rows."
-            )
+            raise RecordError(f"by {name!r}, {spacing.describe_gap(times[row], times[row + 1], step)}")
 
 
 def is_gap(value: Any) -> bool:

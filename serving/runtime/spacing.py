@@ -41,6 +41,11 @@ def follows(earlier: np.ndarray, later: np.ndarray, kind: pa.DataType, spacing: 
     )
 
 
+def describe_gap(earlier: object, later: object, spacing: Spacing | None) -> str:
+    """Why a model cannot take two neighbouring rows, and the remedy."""
+    return f"{later} is not {spacing} after {earlier}, as the model's steps are. Add the missing rows."
+
+
 def after(times: np.ndarray, kind: pa.DataType, spacing: Spacing, steps: int | np.ndarray = 1) -> np.ndarray:
     """The times so many steps later. Days and months are those of the times' own zone."""
     if pa.types.is_timestamp(kind) == (spacing.unit == "number"):

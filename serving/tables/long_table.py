@@ -258,8 +258,7 @@ def _missing(block: Block, index: int, step: int) -> tuple[int, str]:
 
 
 def _gap(block: Block, step_size: Spacing | None, step: int) -> tuple[int, str]:
-    cause = f"{block.spell(step)} is not {step_size} after {block.spell(step - 1)}, as the model's steps are."
-    return block.rows[step], f"{cause} Add the missing rows."
+    return block.rows[step], spacing.describe_gap(block.spell(step - 1), block.spell(step), step_size)
 
 
 def _part(times: pa.Array, starts: Sequence[int], stops: Sequence[int], index: int) -> pa.Array:

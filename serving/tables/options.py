@@ -8,7 +8,7 @@ from copy import replace
 from dataclasses import dataclass
 from typing import Literal
 
-from serving.errors import ServingError, check_count
+from serving.errors import ServingError, check_count, check_ordered
 from serving.signature import Layout
 
 Names = str | Sequence[str]
@@ -50,8 +50,7 @@ class ReadOptions:
         for name, value in (("window", self.window), ("stride", self.stride)):
             check_count(name, 1 if value is None else value)
         for name in ("time_column", "features", "columns"):
-            if isinstance(getattr(self, name), set | frozenset):
-                raise ServingError(f"`{name}` is a set, which has no order. Give a list.")
+            check_ordered(name, getattr(self, name))
         if self.decimal not in (None, "point", "comma") or self.dates not in (
             None,
             "day-first",

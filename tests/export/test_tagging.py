@@ -105,3 +105,14 @@ def test_the_tokens_of_a_padded_text_and_none_for_reversed_steps(tmp_path):
     assert answer.as_numpy("token").tolist() == [[b"the", b"dog", b""]]
     with pytest.raises(serving.ServingError, match="may be reversed"):
         served(None, go_backwards=True).classify(["the dog"], with_tokens=True)
+
+
+@pytest.mark.parametrize("tag", [3, -1])
+def test_a_tag_out_of_range_is_named(tag):
+    model = keras.Sequential([keras.Input((None, 2)), kg.CRF(3)])
+    model.compile("sgd", kg.CRF.loss)
+    for runner in (model, kg.Trainer(model)):
+        with pytest.raises(
+            Exception, match=rf"label value of {tag} which is outside the valid range of \[0, 3\)"
+        ):
+            runner.fit(np.ones((1, 3, 2)), np.array([[0, tag, 1]]), verbose=0)

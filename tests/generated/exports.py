@@ -17,6 +17,8 @@ from tests.generated.harness import ROOT, Case, pick
 
 LENGTHS, DECLARED = (55, 58, 90), 60
 EXPORTERS = {"onnx": kg.export_onnx, "saved model": kg.export_saved_model, "litert": kg.export_litert}
+MANUAL = (ROOT / "docs" / "export.md").read_text()
+NO_TIME_AXIS = "The model cannot stream, because none of its inputs has a time axis"
 # The start of each refusal that the manual lists, and the cases that may get it.
 REFUSALS = {
     "The model cannot stream": lambda case: case.streaming and not case.should_stream,
@@ -90,16 +92,17 @@ class ExportCase(Case):
                     return "refused: Keras's own output is rounding error"
                 if (
                     self.declared
-                    and "has a time axis" in str(error)
+                    and str(error).startswith(NO_TIME_AXIS)
                     and not any(map(_is_recurrent, model.layers))
                 ):
+                    assert "without a recurrent layer a declared length" in MANUAL
                     return "refused: no layer shows which declared axis is time"
                 start = next(
                     (s for s, fits in REFUSALS.items() if str(error).startswith(s) and fits(self)), None
                 )
                 if start is None or type(error) is not ValueError:
                     raise
-                assert start in (ROOT / "docs" / "export.md").read_text()
+                assert start in MANUAL
                 return f"refused: {start}"
             for actual in (self.in_serving if self.target == "onnx" else self.by_hand)(
                 report, records, random
