@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from keras_gated.common.onnx_ops import is_for_onnx, onnx_op
+from keras_gated.common.tensors import dimensions
 from keras_gated.compat import private_tf
 from keras_gated.compat.op_creation import Attributes, Create
 
+# From this size on, two small transforms are faster than one product, even for a single frame.
+SPLIT_SIZE = 400
 _REFUSAL = (
     "Of complex numbers, an export can hold only the Fourier transform of a real signal of fixed length, and "
     "its inverse. Compute on the real and imaginary parts, as `keras.ops.stft` and `istft` do."
@@ -19,6 +23,24 @@ _PARTS: dict[str, Callable[[tf.Tensor, tf.Tensor], tf.Tensor]] = {
     "ComplexAbs": lambda real, imaginary: tf.sqrt(tf.square(real) + tf.square(imaginary)),
     "Angle": lambda real, imaginary: tf.atan2(imaginary, real),
 }
+
+
+class _Complex(NamedTuple):
+    """A complex tensor. A real one has no `imaginary`."""
+
+    real: tf.Tensor
+    imaginary: tf.Tensor | None = None
+
+    def each(self, change: Callable[[tf.Tensor], tf.Tensor]) -> _Complex:
+        return _Complex(*(change(part) for part in self if part is not None))
+
+    def times(self, other: _Complex, multiply: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> _Complex:
+        real, imaginary = (multiply(self.real, part) for part in other)
+        if self.imaginary is None:
+            return _Complex(real, imaginary)
+        return _Complex(
+            real - multiply(self.imaginary, other.imaginary), imaginary + multiply(self.imaginary, other.real)
+        )
 
 
 def as_products(
@@ -50,16 +72,42 @@ def _parts(x: tf.Tensor) -> Sequence[tf.Tensor]:
         raise ValueError(_REFUSAL)
     signal, size = source.inputs[0], _length(source.inputs[1])
     signal = signal if signal.shape[-1] <= size else signal[..., :size]
-    return [tf.matmul(signal, waves) for waves in _waves(signal.shape[-1], size, signal.dtype)]
+    real, imaginary = _transform(_Complex(signal), size, size // 2 + 1)
+    # Exact zeros in the bins that are their own mirror image, as their sign would decide an angle.
+    return real, tf.multiply(imaginary, [float(2 * index not in (0, size)) for index in range(size // 2 + 1)])
 
 
 def _inverse(real: tf.Tensor, imaginary: tf.Tensor, size: int) -> tf.Tensor:
     """Each bin but the first, and the last of an even size, also stands for its mirror image."""
     bins = size // 2 + 1
-    shares = [[(1 if 2 * index in (0, size) else 2) / size] for index in range(bins)]
-    parts = [x if x.shape[-1] == bins else x[..., :bins] for x in (real, imaginary)]
-    matrices = [tf.transpose(waves) * shares for waves in _waves(size, size, real.dtype)]
-    return tf.matmul(parts[0], matrices[0]) + tf.matmul(parts[1], matrices[1])
+    shares = [(1 if 2 * index in (0, size) else 2) / size for index in range(bins)]
+    real, imaginary = (x if x.shape[-1] == bins else x[..., :bins] for x in (real, imaginary))
+    conjugate = _Complex(real * shares, imaginary * [-share for share in shares])
+    return _transform(conjugate, size, size).real
+
+
+def _transform(x: _Complex, size: int, bins: int) -> _Complex:
+    """The first bins of the transform of `x`, padded with zeros to `size`.
+
+    A large one takes one step of Cooley and Tukey's method: with the samples in a grid, it transforms the
+    columns, turns each result by its own angle, and transforms the rows.
+    """
+    samples, dtype, outer = x.real.shape[-1], x.real.dtype, dimensions(x.real)[:-1]
+    width = max(n for n in range(1, math.isqrt(size) + 1) if size % n == 0)
+    if size < SPLIT_SIZE or width == 1:
+        return x.times(_waves(samples, bins, size, dtype), tf.matmul)
+    height, rows, result_rows = size // width, math.ceil(samples / width), math.ceil(bins * width / size)
+
+    def as_columns(part: tf.Tensor) -> tf.Tensor:
+        if missing := rows * width - samples:
+            part = tf.pad(part, [(0, 0)] * len(outer) + [(0, missing)])
+        return tf.linalg.matrix_transpose(tf.reshape(part, [*outer, rows, width]))
+
+    columns = x.each(as_columns).times(_waves(rows, height, height, dtype), tf.matmul)
+    turned = columns.times(_waves(width, height, size, dtype), tf.multiply)
+    grid = _waves(result_rows, width, width, dtype).times(turned, tf.matmul)
+    flat = grid.each(lambda part: tf.reshape(part, [*outer, result_rows * height]))
+    return flat if result_rows * height == bins else flat.each(lambda part: part[..., :bins])
 
 
 def _length(given: tf.Tensor) -> int:
@@ -68,12 +116,12 @@ def _length(given: tf.Tensor) -> int:
     return int(length[0])
 
 
-def _waves(samples: int, size: int, dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:
-    """The matrices of the real and the imaginary part. The second has exact zeros, which decide an angle."""
-    turns = _count(samples)[:, None] * _count(size // 2 + 1)
+def _waves(rows: int, columns: int, size: int, dtype: tf.DType) -> _Complex:
+    """The matrix of exp(-2 pi i row column / size)."""
+    turns = _count(rows)[:, None] * _count(columns)
     turns -= turns // size * size
     angles = tf.cast(turns, dtype) * (2 * math.pi / size)
-    return tf.cos(angles), -tf.sin(angles) * tf.cast(tf.not_equal(2 * turns, size), dtype)
+    return _Complex(tf.cos(angles), -tf.sin(angles))
 
 
 def _count(size: int) -> tf.Tensor:

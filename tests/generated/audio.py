@@ -13,6 +13,7 @@ from keras import layers, ops
 
 import keras_gated as kg
 import serving
+from keras_gated.export.fourier import SPLIT_SIZE
 from serving.runtime import steady
 from tests.generated.exports import EXPORTERS, ExportCase
 from tests.generated.harness import Case, pick
@@ -58,6 +59,8 @@ class AudioCase(Case):
             pick(random, "mask", "mask", "phase", "cut", "mel", "1D", "1D", "2D"),
             int(random.integers(4, 34)),
         )
+        if kind in ("mask", "phase", "cut") and random.random() < 0.3:  # around where a transform is split
+            size = pick(random, 512, int(random.integers(SPLIT_SIZE - 8, SPLIT_SIZE + 40)))
         stride = int(random.integers(1, size // 2 + 1 if kind == "cut" else size + 3))
         options = pick(random, {"power_to_db": False}, {"top_db": np.inf}) if kind == "mel" else {}
         if "D" in kind:
@@ -97,7 +100,8 @@ class AudioCase(Case):
         x = ops.transpose(given, (0, 2, 1)) if self.channels else given
         real, imaginary = ops.stft(x, **options)
         magnitude = ops.sqrt(real**2 + imaginary**2 + 1e-6)
-        states = kg.GRU(4, return_sequences=True)(ops.mean(magnitude, 1) if self.channels else magnitude)
+        levels = magnitude / max(1, self.size / 34)  # or so many bins would saturate the gates
+        states = kg.GRU(4, return_sequences=True)(ops.mean(levels, 1) if self.channels else levels)
         mask = layers.Dense(self.size // 2 + 1, "sigmoid")(states)
         mask = mask[:, None] if self.channels else mask
         if self.kind == "phase":
