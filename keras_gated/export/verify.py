@@ -91,8 +91,8 @@ def _check_chunks(reference: Reference, runner: Runner) -> float:
     signature, (batch, expected) = runner.signature, reference.varied
     _check_text_chunks(signature, batch)
     what = "The model cannot stream, because its state is not all carried"
-    streamed = [runner.streamed(trial.batch) for trial in (reference.varied, *reference.long)]
     try:
+        streamed = [runner.streamed(trial.batch) for trial in (reference.varied, *reference.long)]
         for actual, trial in zip(streamed[1:], reference.long, strict=True):
             reference.compare_unusual(actual, trial, what)
         return reference.compare(streamed[0], expected, what)

@@ -19,6 +19,7 @@ EXPORTS = [
     ExportCase(pieces=["first 40", "stock gru"], streaming=True),
     ExportCase(front="masked tokens", pieces=["frames"], end="two outputs", declared=True, streaming=True),
     ExportCase(pieces=["sorted"], streaming=True),
+    ExportCase(pieces=["rolled", "max"], end="flattened scores", streaming=True),
 ]
 
 
