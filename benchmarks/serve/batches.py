@@ -56,7 +56,9 @@ def with_dynamic_quantization(shape: Shape) -> Peer:
     from onnxruntime.quantization import quantize_dynamic
 
     source = shape._replace(weights="float32").export("lengths")
-    quantize_dynamic(source, path := source.with_name("dynamic.onnx"), op_types_to_quantize=["LSTM"])
+    path = source.with_name("dynamic.onnx")
+    # With the whole range of 8 bits, its products saturate on processors that lack VNNI.
+    quantize_dynamic(source, path, op_types_to_quantize=["LSTM"], reduce_range=True)
     assert b"DynamicQuantizeLSTM" in path.read_bytes()
     return with_lengths(open_session(path))
 
