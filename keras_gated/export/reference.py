@@ -107,6 +107,14 @@ class Reference:
             return False
         return True
 
+    def runs_on_shortest(self) -> bool:
+        """Whether Keras gives a result for as few steps as the analysis expects it to."""
+        batch = samples.shortest(self.plan, self.varied.batch)
+        try:
+            return batch is None or all(y.size for y in self.expected(batch))
+        except tf.errors.OpError:
+            return False
+
     def _in_keras(self, *inputs: tf.Tensor) -> tuple[list[tf.Tensor], dict[int, tf.Tensor]]:
         outputs = keras.tree.flatten(call_in_keras(self.plan.model, self.plan.settings.structure, inputs))
         chains = {index: chain for index, y in enumerate(outputs) if (chain := crf.chain_of(y))}

@@ -13,7 +13,7 @@ from keras_gated.export.runner import Batch
 
 # Rows, steps, and the size of any other free axis.
 SIZES = ((1, 9, 16), (3, 14, 24), (34, 6, 16))
-LONG_STEPS, MAX_STEPS = 70, 20_000
+LONG_STEPS, LONG_SAMPLES, MAX_STEPS = 70, 5_000, 20_000
 LARGE = 50  # times the usual values
 
 
@@ -27,10 +27,11 @@ def _made_up(plan: Plan, reference: Callable[[Batch], Batch]) -> Iterator[Batch]
     random = np.random.default_rng(0)
     # A text that is cut into tokens needs as many as its graph inputs do.
     sources = [s for s, tensor in enumerate(plan.signature.inputs) for _ in tensor.ids or [tensor]]
+    scales = (1, 4, 16, 64, 256, 1024) if _takes_waveforms(plan) else (1, 4, 16)
     for rows, steps, size in SIZES:
         if any(spec.shape.rank > 3 for spec in plan.inputs):  # frames are large
             rows, steps = min(rows, 4), steps // 2 + 1
-        for scale in (1, 4, 16):  # the model may need more steps or pixels than is known
+        for scale in scales:  # the model may need more steps or pixels than is known
             batch = []
             for index, (spec, tensor) in enumerate(zip(plan.inputs, plan.signature.inputs, strict=True)):
                 uses = [use for s, use in zip(sources, plan.analysis.inputs, strict=True) if s == index]
@@ -43,11 +44,29 @@ def _made_up(plan: Plan, reference: Callable[[Batch], Batch]) -> Iterator[Batch]
                 if all(y.size for y in reference(batch)):
                     break
             except tf.errors.OpError as error:
-                if scale == 16:
+                if scale == scales[-1]:
                     raise ValueError(
                         f"Keras cannot run the check's inputs. Pass `example=` (--example). {_cause(error)}"
                     ) from None
         yield batch
+
+
+def _takes_waveforms(plan: Plan) -> bool:
+    """A step of audio is one sample, so a window may span thousands of steps."""
+    pairs = zip(plan.inputs, plan.signature.inputs, strict=True)
+    timed = [(spec, tensor) for spec, tensor in pairs if None in tensor.shape]
+    return bool(timed) and all(
+        spec.dtype.is_floating and not tensor.vocabulary and tensor.shape[1:] in ((), (1,), (2,))
+        for spec, tensor in timed
+    )
+
+
+def shortest(plan: Plan, batch: Batch) -> Batch | None:
+    """A batch cut to the fewest steps that the analysis expects a result from, if it has one plain input."""
+    (tensor, *others), (use, *_) = plan.signature.inputs, plan.analysis.inputs
+    if others or tensor.is_text or tensor.time_axis is None:
+        return None
+    return [batch[0][:, : use.min_steps + use.stride - 1]]
 
 
 def _from_example(plan: Plan, example: Batch, reference: Callable[[Batch], Batch]) -> Iterator[Batch]:
@@ -76,6 +95,8 @@ def longer(plan: Plan, batch: Batch, reach: int) -> Iterator[Batch]:
     inputs = plan.signature.inputs
     if any(spec.shape.rank <= 3 for spec in plan.inputs):  # frames are large
         steps = max(steps, LONG_STEPS)
+    if plan.signature.states and plan.signature.reason and _takes_waveforms(plan):
+        steps = max(steps, LONG_SAMPLES)  # a layer that was not followed may cut frames
     timed = [x.shape[1] for x, tensor in zip(batch, inputs, strict=True) if tensor.time_axis is not None]
     is_text = [
         x.dtype.kind == "O" and not tensor.is_category for x, tensor in zip(batch, inputs, strict=True)

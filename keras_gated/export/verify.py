@@ -92,6 +92,8 @@ def _check_chunks(reference: Reference, runner: Runner) -> float:
     _check_text_chunks(signature, batch)
     what = "The model cannot stream, because its state is not all carried"
     try:
+        if signature.reason and not reference.runs_on_shortest():  # such a chunk can abort onnxruntime
+            raise MismatchError(f"{what}: a short chunk gives no steps.")
         streamed = [runner.streamed(trial.batch) for trial in (reference.varied, *reference.long)]
         for actual, trial in zip(streamed[1:], reference.long, strict=True):
             reference.compare_unusual(actual, trial, what)

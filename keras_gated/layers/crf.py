@@ -97,9 +97,14 @@ class Chain(NamedTuple):
 
     def _as_integers(self, tags: Tensor) -> Tensor:
         tags = ops.convert_to_tensor(tags)
+        _, steps, count = self.emissions.shape
+        if len(tags.shape) == 3 and tags.shape[-1] not in (None, 1, count):
+            raise ValueError(
+                f"A CRF of {count} tags takes one-hot rows of that width. Received {tags.shape}."
+            )
         if len(tags.shape) == 3:
             tags = tags[..., 0] if tags.shape[-1] == 1 else ops.argmax(tags, -1)
-        if len(tags.shape) != 2:
+        if len(tags.shape) != 2 or (steps and tags.shape[1] not in (None, steps)):
             raise ValueError(f"A CRF's targets have a tag for each step. Received the shape {tags.shape}.")
         tags = ops.cast(tags, "int32")
         return tags if self.mask is None else masks.where(self.mask, tags)

@@ -36,3 +36,15 @@ def test_a_transform_and_its_inverse(size, samples, tmp_path):
         for got, want in zip(result, expected, strict=True):
             np.testing.assert_allclose(got, want, atol=1e-5 * np.abs(want).max())
         assert not result[1][:, [0] if size % 2 else [0, -1]].any()
+
+
+@pytest.mark.parametrize("end", ["frames", "sum", "GRU"])
+def test_frames_that_the_analysis_cannot_follow_do_not_stream(end, tmp_path):
+    audio = keras.Input((None,))
+    frames = ops.extract_sequences(audio, 400, 160)
+    outputs = {"frames": frames, "sum": ops.sum(frames, 1), "GRU": kg.GRU(4, return_sequences=True)(frames)}
+    model, clips = keras.Model(audio, outputs[end]), normal(1, 1000)
+    with pytest.raises(ValueError, match="The model cannot stream, because"):
+        kg.export_onnx(model, tmp_path / "model.onnx", streaming=True)
+    predictor = serving.Predictor(kg.export_onnx(model, tmp_path / "model.onnx").path)
+    np.testing.assert_allclose(predictor.predict(clips), model(clips), atol=1e-4)

@@ -116,3 +116,11 @@ def test_a_tag_out_of_range_is_named(tag):
             Exception, match=rf"label value of {tag} which is outside the valid range of \[0, 3\)"
         ):
             runner.fit(np.ones((1, 3, 2)), np.array([[0, tag, 1]]), verbose=0)
+
+
+@pytest.mark.parametrize("shape", [(2, 1), (2, 4, 5)])
+def test_tags_of_another_shape_are_refused_behind_a_mask(shape):
+    model = keras.Sequential([keras.Input((None, 3)), layers.Masking(), kg.CRF(3)])
+    model.compile("sgd", kg.CRF.loss)
+    with pytest.raises(ValueError, match="A CRF"):
+        model.fit(np.ones((2, 4, 3)), np.ones(shape), verbose=0)
